@@ -1,0 +1,61 @@
+"""What a back end is given and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from truefuse.engine.plan import KernelCode, Target
+from truefuse.ir import Graph
+from truefuse.schedule.task import Buffer, Task
+
+
+def _quietly(stage: str, done: int, total: int) -> None:
+    """Reports no progress."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """How code is made. `effort` runs from 0 (no timing) to 5, and `progress` gets (stage, done, total)."""
+
+    tf32: bool = True
+    effort: int = 3
+    timing_repeats: int = 1
+    timing_cache: Path | None = None
+    device_index: int = 0
+    progress: Callable[[str, int, int], None] = _quietly
+
+
+@dataclass(frozen=True)
+class Call:
+    """One launch of `Generated.kernels[kernel]`. It writes the buffers in `written` and only reads the others."""
+
+    kernel: int
+    buffers: tuple[Buffer, ...]
+    written: frozenset[Buffer]
+
+
+@dataclass(frozen=True)
+class Generated:
+    """`calls` has a list for each task. Calls may bring buffers of their own: packed weights and scratch space."""
+
+    modules: tuple[bytes, ...]
+    kernels: tuple[KernelCode, ...]
+    calls: tuple[tuple[Call, ...], ...]
+    tuned: bool = True
+
+
+class Backend(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def lanes(self) -> int:
+        """How many rows a reduction needs to keep the machine busy. Ones with fewer and longer rows are split."""
+
+    def prepare(self, graph: Graph) -> Graph:
+        """Rewrites that suit this target, made just before scheduling. Branches and loop bodies come one by one."""
+
+    def generate(self, tasks: Sequence[Task], options: Options) -> Generated: ...

@@ -1,0 +1,186 @@
+"""What an engine runs: plain data that names no framework and can be written to a file."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from truefuse.ir import DType, Shape, Size, Source, Var, sym
+
+ALIGNMENT = 16
+"""Kernels assume that inputs and outputs start at a multiple of this many bytes."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The machine that code is made for: kind "cpu" with its instruction sets, or "cuda" with an arch like "sm_90"."""
+
+    kind: str
+    arch: str
+    features: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A dense tensor. `order` lists its axes from outermost to innermost in memory."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    order: tuple[int, ...]
+
+    @property
+    def strides(self) -> Shape:
+        return sym.dense_strides(self.shape, self.order)
+
+
+class Space(enum.Enum):
+    """Where a kernel's argument lives."""
+
+    INPUT = "input"
+    OUTPUT = "output"
+    WEIGHT = "weight"
+    SLOT = "slot"
+    """Part of the arena, which one running call has to itself."""
+    ZEROED = "zeroed"
+    """Part of the arena that is zero when a kernel starts, and that the kernel leaves zero."""
+    STATUS = "status"
+    """One int32 that the host can read. A failed check stores its position in `Plan.checks` plus one."""
+
+
+@dataclass(frozen=True)
+class Ref:
+    space: Space
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor that the host encodes for the array `offset` elements into argument `arg`."""
+
+    arg: int
+    dtype: DType
+    offset: Size
+    shape: Shape
+    strides: Shape
+    block: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """The function `entry` in `Plan.modules[module]`. It takes a launch's pointers and then the `scalars`.
+
+    On a GPU it runs as `grid` blocks of `threads`, and `overlaps` says that it may start before the kernels that it
+    follows have ended. On a CPU, `grid[0]` is the number of pieces that the threads share out. Nothing runs if the
+    grid is empty.
+    """
+
+    entry: str
+    module: int
+    source: str
+    scalars: tuple[Size, ...]
+    grid: tuple[Size, ...]
+    threads: int = 1
+    shared_bytes: int = 0
+    overlaps: bool = False
+    maps: tuple[TensorMap, ...] = ()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of `Plan.kernels[kernel]`, after the segment's launches at the positions `after`."""
+
+    kernel: int
+    args: tuple[Ref, ...]
+    after: tuple[int, ...]
+    sources: tuple[Source, ...]
+    flops: Size
+    traffic: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Kernels that run without the host. `slots` and `zeroed` are sizes in bytes."""
+
+    reads: tuple[int, ...]
+    outputs: tuple[TensorSpec, ...]
+    slots: tuple[Size, ...]
+    zeroed: tuple[Size, ...]
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
+class Assume:
+    """Fails the call with `message` if the size is negative."""
+
+    nonnegative: Size
+    message: str
+
+
+@dataclass(frozen=True)
+class ReadSize:
+    """Gives `symbol` the value of an int64 scalar."""
+
+    register: int
+    symbol: Var
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """Runs `then` or `otherwise` on `reads[1:]`, as the bool scalar `reads[0]` says."""
+
+    reads: tuple[int, ...]
+    outputs: tuple[TensorSpec, ...]
+    then: Program
+    otherwise: Program
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """The `loop` primitive: `reads` are a bool scalar, `carried` values and the captured ones."""
+
+    reads: tuple[int, ...]
+    outputs: tuple[TensorSpec, ...]
+    body: Program
+    carried: int
+
+
+Step = Segment | Assume | ReadSize | Branch | Loop
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Steps over registers. The inputs fill the first registers, and each step's `outputs` fill the next ones.
+
+    Symbols take their values from the shapes of the inputs and of what a branch or a loop gives. Every result is a
+    different output of a segment, so it shares memory with nothing else.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    def segments(self) -> Iterator[Segment]:
+        """Every segment, those in branches and loops included."""
+        for step in self.steps:
+            if isinstance(step, Segment):
+                yield step
+            elif isinstance(step, Branch | Loop):
+                for inner in (step.then, step.otherwise) if isinstance(step, Branch) else (step.body,):
+                    yield from inner.segments()
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`modules` holds machine code: shared libraries for a CPU, cubins for a GPU. `weights` are sizes in bytes."""
+
+    target: Target
+    program: Program
+    kernels: tuple[KernelCode, ...]
+    modules: tuple[bytes, ...]
+    weights: tuple[int, ...]
+    checks: tuple[str, ...]
+    tuned: bool = True

@@ -1,0 +1,52 @@
+"""What the executor needs from a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from truefuse.engine.plan import Segment
+from truefuse.ir import Var
+
+
+class Memory(Protocol):
+    """Aligned device memory, which is freed when this object dies. Work already queued on its stream is safe."""
+
+    @property
+    def pointer(self) -> int: ...
+
+
+class BoundSegment(Protocol):
+    """A segment at one set of sizes. `pointers` are its inputs and then its outputs. Threads may share it."""
+
+    def __call__(self, pointers: tuple[int, ...], stream: int) -> None:
+        """Runs the segment: to its end on a CPU, and by queueing it on `stream` on a GPU."""
+
+    def step(self, pointers: tuple[int, ...], after: Callable[[int, Sequence[int]], None]) -> None:
+        """Runs one launch at a time, waits, and calls `after` with its position and the address of each argument."""
+
+    def profile(self, pointers: tuple[int, ...], repeats: int) -> list[float]:
+        """The median seconds that each launch takes."""
+
+
+class Runtime(Protocol):
+    """A plan's code and weights, loaded on one device. Made with (plan, weights, device index); streams are handles."""
+
+    def bind(self, segment: Segment, symbols: Mapping[Var, int]) -> BoundSegment: ...
+
+    def allocate(self, size: int, stream: int) -> Memory: ...
+
+    def upload(self, pointer: int, data: np.ndarray, stream: int) -> None:
+        """Copies a contiguous array to the device."""
+
+    def download(self, pointer: int, size: int, stream: int) -> np.ndarray:
+        """Waits for the stream and copies `size` bytes to a new uint8 array."""
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None: ...
+
+    def synchronize(self, stream: int) -> None: ...
+
+    def take_status(self) -> int:
+        """Reads and clears the status word, without waiting. On a CPU each calling thread has its own."""

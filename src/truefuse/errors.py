@@ -1,0 +1,33 @@
+"""Every exception that truefuse raises on purpose."""
+
+
+class Error(Exception):
+    """The base of all truefuse errors."""
+
+
+class UnsupportedError(Error):
+    """The model, a setting or the platform is outside what truefuse can compile."""
+
+
+class GraphError(Error, ValueError):
+    """An operator was given operands whose shapes, dtypes or attributes do not fit it."""
+
+
+class BuildError(Error, RuntimeError):
+    """A compiler is missing, or it failed on generated code."""
+
+
+class VerificationError(Error):
+    """The engine disagrees with the model that it was built from."""
+
+
+class EngineFileError(Error):
+    """An engine file is damaged, too new, or built for another machine."""
+
+
+class InputError(Error, ValueError):
+    """An engine was called with inputs that it cannot take."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The device or its driver failed."""

@@ -1,0 +1,78 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from truefuse.errors import UnsupportedError
+
+Number = bool | int | float
+
+
+class DType(enum.Enum):
+    """An element type. Its value is the name that NumPy and PyTorch give it."""
+
+    BOOL = "bool"
+    I8 = "int8"
+    I16 = "int16"
+    I32 = "int32"
+    I64 = "int64"
+    U8 = "uint8"
+    U16 = "uint16"
+    U32 = "uint32"
+    U64 = "uint64"
+    F16 = "float16"
+    BF16 = "bfloat16"
+    F32 = "float32"
+    F64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+        self.itemsize: int = self.numpy.itemsize
+        self.is_float = "float" in name
+        self.is_integer = "int" in name
+        self.is_unsigned = name.startswith("uint")
+        self.is_half = self.is_float and self.itemsize == 2
+
+    def __repr__(self) -> str:
+        return self.name.lower()
+
+    __str__ = __repr__
+
+    @staticmethod
+    def of(dtype: Any) -> DType:
+        """The type for a NumPy dtype or its name."""
+        name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        try:
+            return DType(name)
+        except ValueError:
+            known = ", ".join(member.value for member in DType)
+            raise UnsupportedError(f"dtype {name} is not supported; the supported ones are {known}") from None
+
+    @property
+    def wide(self) -> DType:
+        """The type that arithmetic runs in: float32 for the 16-bit floats."""
+        return DType.F32 if self.is_half else self
+
+    @property
+    def lowest(self) -> Number:
+        """The identity of `max`."""
+        return -np.inf if self.is_float else int(np.iinfo(self.numpy).min) if self.is_integer else False
+
+    @property
+    def highest(self) -> Number:
+        """The identity of `min`."""
+        return np.inf if self.is_float else int(np.iinfo(self.numpy).max) if self.is_integer else True
+
+    def convert(self, number: Number) -> Number:
+        """The Python number that this type stores for `number`: floats round and integers wrap."""
+        if self.is_float:
+            with np.errstate(over="ignore"):
+                return float(np.float64(number).astype(self.numpy))
+        if self.is_integer:
+            return (int(number) - int(self.lowest)) % (1 << 8 * self.itemsize) + int(self.lowest)
+        return bool(number)

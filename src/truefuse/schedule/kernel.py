@@ -1,0 +1,243 @@
+"""The four kinds of kernel that a back end must render: templates whose load and store hooks are loop bodies.
+
+A kernel names no buffer and no model node, so equal layers give equal, hashable kernels. Loop variables are listed
+outermost first, and an axis of size 1 has none. Their extents may be symbolic, and may then be zero at run time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from truefuse.ir import DType, Size, Var, sym
+from truefuse.schedule import body
+from truefuse.schedule.body import Arg, Fold, Result, Rewriter, Scalar
+
+Vars = tuple[Var, ...]
+
+
+def extent(variables: Iterable[Var]) -> Size:
+    """How many points the variables run over."""
+    return sym.product(var.extent for var in variables)
+
+
+def merged(variables: Sequence[Var], flat: Size) -> dict[Var, Size]:
+    """Each variable's value at row-major position `flat`, for a back end that runs them as one loop."""
+    return dict(zip(variables, sym.unflatten(flat, [var.extent for var in variables])))
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where `mask` holds, puts `value` (rounded to the argument's dtype) at `offset`, or combines it with that."""
+
+    arg: Arg
+    offset: Size
+    value: Scalar
+    mask: Scalar = body.TRUE
+    combine: str = "set"
+
+    @property
+    def vars(self) -> frozenset[Var]:
+        return self.value.vars | self.mask.vars | sym.variables(self.offset)
+
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        offset = sym.recombine(rewrite.size(self.offset))
+        return Store(self.arg, offset, rewrite(self.value), rewrite(self.mask), self.combine)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """No argument is both loaded and stored to, and different arguments do not overlap."""
+
+    args: tuple[Arg, ...]
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def nodes(self) -> list[Scalar]:
+        """Every body node, operands first. The offsets of stores appear as `Index` nodes."""
+        hooks = [x for field in dataclasses.fields(self) if isinstance(x := getattr(self, field.name), Scalar)]
+        return body.walk(*hooks, *(x for s in self.stores for x in (s.value, s.mask, body.index(s.offset))))
+
+    @property
+    def loop_vars(self) -> Vars:
+        found = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return tuple(x for item in found for x in (item if isinstance(item, tuple) else [item]) if isinstance(x, Var))
+
+    @cached_property
+    def symbols(self) -> Vars:
+        """The run-time sizes that the kernel needs, sorted by name."""
+        used = sym.variables(*(var.extent for var in self.loop_vars)).union(*(node.vars for node in self.nodes))
+        return tuple(sorted((var for var in used if var.is_symbol), key=lambda var: var.name))
+
+    @cached_property
+    def wide(self) -> bool:
+        """Whether index arithmetic needs 64 bits. If not, it leaves room for a tile that overhangs its loop."""
+        sizes = [arg.size for arg in self.args] + [size for node in self.nodes for size in node.sizes]
+        sizes += [*(var.extent for var in self.loop_vars), self.points]
+        sizes += [extent(node.over) for node in self.nodes if isinstance(node, Fold)]
+        sizes += [operand for size in sizes for atom in sym.atoms(size) for operand in atom.operands]
+        return any(_magnitude(size) >= 2**31 - 2**20 for size in sizes)
+
+    @property
+    def points(self) -> Size:
+        """How many positions the stores run over."""
+        raise NotImplementedError
+
+    @property
+    def flops(self) -> Size:
+        """The multiplications and additions of matrix products."""
+        return 0
+
+    def rewritten(self, rewrite: Rewriter, **changes: Any) -> Self:
+        """The kernel with `rewrite` applied to every hook, and the fields in `changes` replaced."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        hooks = {name: rewrite(x) for name, x in fields.items() if isinstance(x, Scalar)}
+        stores = tuple(store.rewritten(rewrite) for store in self.stores)
+        return type(self)(**{**fields, **hooks, "stores": stores, **changes})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loops(Kernel):
+    """Elementwise work, gathers, scatters and reductions.
+
+    A store runs at each point of `outer`, and of `inner` too if it mentions one of those. A `Fold` over exactly
+    `inner` reduces a row and depends on `outer` alone; any other fold is a short private loop. If `collides`,
+    different points may store to one place: combining must then be atomic or serial, and a CPU keeps their order.
+    """
+
+    outer: Vars
+    inner: Vars = ()
+    collides: bool = False
+
+    @property
+    def points(self) -> Size:
+        return extent(self.outer + self.inner)
+
+
+@dataclass(frozen=True)
+class Window:
+    """How one spatial axis of a convolution reads its image: at `out * stride + tap * dilation - before`."""
+
+    out: Size
+    tap: Size
+    stride: int
+    dilation: int
+    before: Size
+    size: Size
+    step: Size
+    """How far the image's offset moves for one pixel along this axis."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contraction(Kernel):
+    """Matmuls and convolutions: the `Result` at (batch, m, n) is the sum over `k` of `a * b`.
+
+    `a` is a body in (batch, m, k) and `b` one in (batch, k, n), both holding values of `dtype`. They are nearly always
+    plain or masked `Load`s. For a convolution `a` is the image, `m` ends in the output pixel, `k` is the taps and then
+    the channel, groups are in `batch`, and `windows` gives the geometry if the image is a strided array.
+    """
+
+    batch: Vars
+    m: Vars
+    n: Vars
+    k: Vars
+    a: Scalar
+    b: Scalar
+    dtype: DType
+    windows: tuple[Window, ...] = ()
+
+    @property
+    def points(self) -> Size:
+        return extent(self.batch + self.m + self.n)
+
+    @property
+    def flops(self) -> Size:
+        return 2 * self.points * extent(self.k)
+
+    def as_loops(self, rows: bool = False) -> Loops:
+        """The same work without the template, with `k` as the row to reduce or as a private loop."""
+        product = body.apply("mul", self.a, self.b)
+        summed = Fold("add", self.k, product) if self.k else product
+        rewrite = Rewriter(visit=lambda x: summed if isinstance(x, Result) else x)
+        stores = tuple(store.rewritten(rewrite) for store in self.stores)
+        outer = by_stride(self.batch + self.m + self.n, stores[0].offset)
+        return Loops(args=self.args, stores=stores, outer=outer, inner=self.k if rows else ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Kernel):
+    """The `Result` at (batch, query, width) is the sum over `key` of softmax(scale * q·k + bias) * v.
+
+    `q` is a body in (batch, query, depth), `k` in (batch, key, depth), `v` in (batch, key, width) and `bias` in
+    (batch, query, key). These four variables exist even where their extent is 1. `causal` hides key > query.
+    """
+
+    batch: Vars
+    query: Var
+    key: Var
+    depth: Var
+    width: Var
+    q: Scalar
+    k: Scalar
+    v: Scalar
+    bias: Scalar | None
+    scale: float
+    causal: bool
+    masked_rows: str
+    dtype: DType
+
+    @property
+    def points(self) -> Size:
+        return extent((*self.batch, self.query, self.width))
+
+    @property
+    def flops(self) -> Size:
+        return 2 * extent((*self.batch, self.query, self.key)) * (self.depth.extent + self.width.extent)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ordered(Kernel):
+    """Scans and sorts: `value`, a body in (outer, along), is taken a row at a time. `Result` is at (outer, place).
+
+    With a `kind` from `COMBINERS` the result is the inclusive scan up to `along == place`. With "ascending" or
+    "descending" it is the int64 position of the element that a stable sort puts at `place`, NaN being the greatest.
+    """
+
+    outer: Vars
+    along: Var
+    place: Var
+    value: Scalar
+    kind: str
+
+    @property
+    def points(self) -> Size:
+        return extent((*self.outer, self.along))
+
+
+def by_stride(variables: Sequence[Var], offset: Size) -> Vars:
+    """`variables`, with those that move `offset` furthest first."""
+    return tuple(sorted(variables, key=lambda var: -typical_step(offset, var)))
+
+
+def typical_step(offset: Size, var: Var) -> float:
+    """Roughly how far `offset` moves when `var` grows by one, also through divisions."""
+    step = 0.0
+    for atoms, factor in sym.terms(offset):
+        moving = [atom for atom in atoms if var in atom.vars]
+        if moving:
+            others = [atom for atom in atoms if var not in atom.vars]
+            scale = abs(factor) * math.prod(sym.hint(x) if sym.symbols(x) == x.vars else 1 for x in others)
+            first = moving[0]
+            inner = 1.0 if first is var else math.inf if not first.operands else typical_step(first.operands[0], var)
+            if isinstance(first, sym.FloorDiv):
+                continue
+            step += scale * (inner or 1.0)
+    return step or (2.0**40 if var in sym.variables(offset) else 0.0)
+
+
+def _magnitude(x: Size) -> float:
+    return sum(abs(factor) * math.prod(max(-atom.lo, atom.hi, 1) for atom in atoms) for atoms, factor in sym.terms(x))
