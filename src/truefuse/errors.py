@@ -18,7 +18,17 @@ class BuildError(Error, RuntimeError):
 
 
 class VerificationError(Error):
-    """The engine disagrees with the model that it was built from."""
+    """The engine disagrees with the model that it was built from.
+
+    `node` names the first wrong node of the model and `suspects` all that were computed together with it. `stage` is
+    the part of the compiler to blame, `kernel` the kernel that went wrong, and `case` the path of a reduced case.
+    """
+
+    node: str | None = None
+    suspects: tuple[str, ...] = ()
+    stage: str = ""
+    kernel: str | None = None
+    case: str | None = None
 
 
 class EngineFileError(Error):

@@ -1,0 +1,37 @@
+"""The settings of one build, as both frontends pass them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from truefuse.passes.precision import Autocast
+from truefuse.verify.results import Verify
+
+
+class BlobStore(Protocol):
+    """Where built engines are kept, as in Torch-TensorRT's `BaseEngineCache`."""
+
+    def save(self, key: str, blob: bytes, /) -> None: ...
+
+    def load(self, key: str, /) -> bytes | None: ...
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`device` is "cpu" or "cuda". An `arch` such as "sm_89" builds for that card without using one."""
+
+    device: str = "cpu"
+    device_index: int = 0
+    arch: str | None = None
+    tf32: bool = True
+    effort: int = 3
+    timing_repeats: int = 1
+    timing_cache: Path | None = None
+    autocast: Autocast | None = None
+    verify: Verify | None = field(default_factory=Verify)
+    cache: BlobStore | None = None
+    read_cache: bool = True
+    write_cache: bool = True
+    debug: bool = False
