@@ -1,0 +1,155 @@
+"""A compiled model, ready to run, save or send to another process."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from truefuse.engine.executor import Drive, Executor
+from truefuse.engine.marshal import Marshaller
+from truefuse.engine.plan import Plan, Segment, Target
+from truefuse.engine.portable import Portable
+from truefuse.engine.profile import Limits, Profile, Profiler
+from truefuse.engine.runtime import BoundSegment
+from truefuse.engine.shapes import Binding
+from truefuse.errors import InputError
+from truefuse.ir import SEED, Var
+
+Inputs = Mapping[str, Any] | Sequence[Any]
+_RUNTIMES = {"cpu": "CpuRuntime", "cuda": "CudaRuntime"}
+_seeds = random.SystemRandom()
+
+
+class Engine:
+    """Machine code and weights for one target. It never changes, and threads may share it.
+
+    No code is loaded until the first call, so an engine for another machine can be listed and saved. `metadata` is
+    JSON data that is saved with it; its key "verified" says whether the build was checked against the source model.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        weights: Sequence[np.ndarray],
+        device_index: int = 0,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        portable: Portable | None = None,
+    ) -> None:
+        self.plan, self.weights, self.device_index = plan, tuple(weights), device_index
+        self.metadata: dict[str, Any] = dict(metadata or {})
+        self.portable = portable
+        self.inputs = tuple(Binding.of(spec) for spec in plan.program.inputs if spec.name != SEED)
+        self.outputs = tuple(Binding.of(spec) for spec in plan.program.outputs)
+
+    @property
+    def target(self) -> Target:
+        return self.plan.target
+
+    @property
+    def tuned(self) -> bool:
+        return self.plan.tuned
+
+    @property
+    def verified(self) -> bool:
+        return bool(self.metadata.get("verified"))
+
+    @property
+    def kernel_count(self) -> int:
+        """How many launches the plan holds."""
+        return sum(len(segment.launches) for segment in self.plan.program.segments())
+
+    @property
+    def source(self) -> str:
+        """The generated code."""
+        return "\n\n".join(dict.fromkeys(kernel.source for kernel in self.plan.kernels))
+
+    @functools.cached_property
+    def executor(self) -> Executor:
+        """The engine loaded on its device, for callers that have addresses rather than arrays."""
+        kind = self.target.kind
+        runtime = getattr(importlib.import_module(f"truefuse.engine.{kind}"), _RUNTIMES[kind])
+        return Executor(self.plan, runtime(self.plan, self.weights, self.device_index))
+
+    def run(
+        self,
+        inputs: Inputs,
+        outputs: Mapping[str, Any] | None = None,
+        *,
+        stream: Any = None,
+        seed: int | None = None,
+    ) -> dict[str, Any]:
+        """Runs on NumPy or DLPack arrays, given by name or in order, and gives the outputs by name.
+
+        `outputs` holds buffers to write some or all of them into. The others are new NumPy arrays, or `DeviceArray`s
+        if an input is on the GPU or a stream is given. With `stream`, a CUDA stream or its handle, the call only queues
+        the work, and the caller keeps its arrays alive until that is done. `seed` makes random operators repeat.
+        """
+        return self._call(inputs, outputs or {}, None if stream is None else self._handle(stream), seed, None)
+
+    def synchronize(self, stream: Any = 0) -> None:
+        """Waits for the calls queued on `stream`, and raises `InputError` if one met an index out of range."""
+        self.executor.finish(self._handle(stream))
+
+    def step(
+        self,
+        inputs: Inputs,
+        after: Callable[[Segment, int, Sequence[int], Mapping[Var, int]], None],
+        *,
+        seed: int | None = None,
+    ) -> dict[str, Any]:
+        """Runs one launch at a time. `after` gets its segment and position, its arguments' addresses and the sizes."""
+
+        def drive(segment: Segment, bound: BoundSegment, pointers: tuple[int, ...], symbols: Mapping[Var, int]) -> None:
+            bound.step(pointers, lambda position, addresses: after(segment, position, addresses, symbols))
+
+        return self._call(inputs, {}, None, seed, drive)
+
+    def profile(self, inputs: Inputs, repeats: int = 20, limits: Limits | None = None) -> Profile:
+        """Times each kernel on these inputs."""
+        profiler = Profiler(self.plan, repeats)
+        self._call(inputs, {}, None, None, profiler)
+        return Profile(tuple(profiler.rows.values()), limits)
+
+    def __repr__(self) -> str:
+        inputs, outputs = ("; ".join(map(str, bindings)) for bindings in (self.inputs, self.outputs))
+        return f"<Engine for {self.target.arch}: ({inputs}) -> ({outputs})>"
+
+    def _call(
+        self, inputs: Inputs, buffers: Mapping[str, Any], stream: int | None, seed: int | None, drive: Drive | None
+    ) -> dict[str, Any]:
+        named, names = self._named(inputs), [binding.name for binding in self.outputs]
+        if unknown := [name for name in buffers if name not in names]:
+            raise InputError(f"the engine has no output {unknown[0]!r}; its outputs are {names}")
+        specs = self.plan.program.inputs
+        if len(specs) > len(self.inputs):
+            bits = _seeds.getrandbits(64) if seed is None else int(seed) % 2**64
+            named[SEED] = np.array(bits, np.uint64).view(np.int64)
+        call = Marshaller(self.executor, self.device_index, stream, buffers)
+        return {**dict(zip(names, call.run([named[spec.name] for spec in specs], drive))), **buffers}
+
+    def _named(self, inputs: Inputs) -> dict[str, Any]:
+        names = [binding.name for binding in self.inputs]
+        if isinstance(inputs, Mapping):
+            if missing := [name for name in names if name not in inputs]:
+                raise InputError(f"input {missing[0]!r} is missing: the engine takes {names}, and got {list(inputs)}")
+            if unknown := [name for name in inputs if name not in names]:
+                raise InputError(f"the engine has no input {unknown[0]!r}; its inputs are {names}")
+            return dict(inputs)
+        if not isinstance(inputs, list | tuple) or len(inputs) != len(names):
+            got = f"{len(inputs)} arrays" if isinstance(inputs, list | tuple) else f"one {type(inputs).__name__}"
+            raise InputError(f"the engine takes a dict or a list of the inputs {names}, and got {got}")
+        return dict(zip(names, inputs))
+
+    def _handle(self, stream: Any) -> int:
+        if hasattr(stream, "__cuda_stream__"):
+            stream = stream.__cuda_stream__()[1]
+        handle = int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+        if handle and self.target.kind == "cpu":
+            raise InputError("a CUDA stream was given, but the engine runs on the CPU")
+        return handle

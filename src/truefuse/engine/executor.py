@@ -1,0 +1,251 @@
+"""Runs a plan's program over a runtime. This is the lowest way to call an engine: it takes addresses, not arrays.
+
+Inputs are those of `Plan.program`, the seed included. Each must be dense in its spec's order and start at a multiple
+of `ALIGNMENT`. Shapes are checked here; dtypes, layouts and devices are the caller's to check.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from truefuse.engine.plan import Assume, Branch, Loop, Plan, Program, ReadSize, Segment, Step, TensorSpec
+from truefuse.engine.runtime import BoundSegment, Runtime
+from truefuse.engine.shapes import Dense, Shapes, evaluate, solve
+from truefuse.errors import InputError
+from truefuse.ir import Var, sym
+from truefuse.ir.control import bind_symbols, check_range
+
+T = TypeVar("T")
+Allocate = Callable[[int, Dense], tuple[T, int]]
+"""Given an output's position and layout, makes an object that owns such memory and gives it with its address."""
+Drive = Callable[[Segment, BoundSegment, tuple[int, ...], Mapping[Var, int]], None]
+"""Runs a segment in the executor's place, given its pointers and the symbols."""
+
+CACHED_SHAPES = 128
+"""How many sets of input shapes, and how many bound segments, an executor keeps."""
+
+
+class Direct(NamedTuple):
+    """A whole call whose output shapes follow from its input shapes: `call((*inputs, *outputs), stream)`."""
+
+    outputs: tuple[Dense, ...]
+    call: Callable[[tuple[int, ...], int], None]
+
+
+class Executor:
+    """Threads may share one. `direct(shapes)` is the short path for a program of one segment, and None for others."""
+
+    def __init__(self, plan: Plan, runtime: Runtime) -> None:
+        self.plan, self.runtime = plan, runtime
+        # The caches hold no reference to `self`, so device memory goes as soon as the executor does.
+        self._device = _Device(plan, runtime)
+        self.direct: Callable[[Shapes], Direct | None] = functools.lru_cache(CACHED_SHAPES)(self._device.direct)
+
+    def run(
+        self, pointers: Sequence[int], shapes: Shapes, stream: int, allocate: Allocate[T], drive: Drive | None = None
+    ) -> list[T]:
+        """Runs any program, and gives what `allocate` made for each output. On a GPU the work may still be queued."""
+        if drive is None and (direct := self.direct(shapes)) is not None:
+            made = [allocate(position, dense) for position, dense in enumerate(direct.outputs)]
+            direct.call((*pointers, *[pointer for _, pointer in made]), stream)
+            return [owner for owner, _ in made]
+        program = self.plan.program
+        symbols = solve(program.inputs, shapes)
+        if self._device.queues:
+            self._device.raise_failure(earlier=True)
+        inputs = [_Register(None, pointer, shape) for pointer, shape in zip(pointers, shapes, strict=True)]
+        return [result.owner for result in _Walk(self._device, stream, drive).run(program, inputs, symbols, allocate)]
+
+    def finish(self, stream: int) -> None:
+        """Waits for the stream, and raises `InputError` if a check in the kernels failed."""
+        self.runtime.synchronize(stream)
+        self._device.raise_failure()
+
+
+class _Device:
+    """What all calls share: the runtime, its bound segments and what is known of each program."""
+
+    def __init__(self, plan: Plan, runtime: Runtime) -> None:
+        self.plan, self.runtime, self.queues = plan, runtime, plan.target.kind != "cpu"
+        needs = {segment: _symbols_of(plan, segment) for segment in plan.program.segments()}
+        self.needs, self.dying = needs, functools.cache(_dying_registers)
+
+        @functools.lru_cache(CACHED_SHAPES + len(needs))
+        def bind(segment: Segment, sizes: tuple[int, ...]) -> BoundSegment:
+            return runtime.bind(segment, dict(zip(needs[segment], sizes)))
+
+        self._bind = bind
+
+    def bind(self, segment: Segment, symbols: Mapping[Var, int]) -> BoundSegment:
+        return self._bind(segment, tuple([symbols[var] for var in self.needs[segment]]))
+
+    def raise_failure(self, earlier: bool = False) -> None:
+        if self.plan.checks and (status := self.runtime.take_status()):
+            raise InputError(("an earlier call of this engine failed: " * earlier) + self.plan.checks[status - 1])
+
+    def direct(self, shapes: Shapes) -> Direct | None:
+        program = self.plan.program
+        symbols = solve(program.inputs, shapes)
+        work = [step for step in program.steps if not isinstance(step, Assume)]
+        if len(work) != 1 or not isinstance(segment := work[0], Segment):
+            return None
+        count = len(program.inputs)
+        registers = [*segment.reads, *range(count, count + len(segment.outputs))]
+        given = [*range(count), *program.results]
+        if not set(registers) <= set(given):
+            return None
+        for step in program.steps:
+            if isinstance(step, Assume):
+                _assume(step, symbols)
+        outputs = tuple(Dense.at(spec, symbols) for spec in program.outputs)
+        call: Callable[[tuple[int, ...], int], None] = self.bind(segment, symbols)
+        if registers != given:
+            call = functools.partial(_reordered, call, [given.index(register) for register in registers])
+        return Direct(outputs, functools.partial(self._checked, call) if self.plan.checks else call)
+
+    def _checked(self, call: Callable[[tuple[int, ...], int], None], pointers: tuple[int, ...], stream: int) -> None:
+        if self.queues:
+            self.raise_failure(earlier=True)
+            call(pointers, stream)
+        else:
+            call(pointers, stream)
+            self.raise_failure()
+
+
+class _Register(NamedTuple):
+    """A tensor, whose memory lives as long as `owner`."""
+
+    owner: Any
+    pointer: int
+    shape: tuple[int, ...]
+
+
+class _Walk:
+    """One call of a program that has host steps."""
+
+    def __init__(self, device: _Device, stream: int, drive: Drive | None) -> None:
+        self.device, self.runtime, self.stream, self.drive = device, device.runtime, stream, drive
+
+    def run(
+        self,
+        program: Program,
+        inputs: Sequence[_Register],
+        symbols: dict[Var, int],
+        allocate: Allocate[Any] | None = None,
+    ) -> list[_Register]:
+        registers, count = dict(enumerate(inputs)), len(inputs)
+        positions = {register: position for position, register in enumerate(program.results)}
+
+        def make(register: int, spec: TensorSpec) -> _Register:
+            if allocate is None or register not in positions:
+                return self._scratch(Dense.at(spec, symbols))
+            dense = Dense.at(program.outputs[positions[register]], symbols)
+            return _Register(*allocate(positions[register], dense), dense.shape)
+
+        for step, dying in zip(program.steps, self.device.dying(program)):
+            reads = [registers[register] for register in _reads(step)]
+            outputs: list[_Register] = []
+            if isinstance(step, Segment):
+                outputs = [make(register, spec) for register, spec in enumerate(step.outputs, count)]
+                self._launch(step, tuple([tensor.pointer for tensor in reads + outputs]), symbols)
+            elif isinstance(step, Assume):
+                _assume(step, symbols)
+            elif isinstance(step, ReadSize):
+                symbols[step.symbol] = check_range(step.symbol, self._read(reads[0], "int64"))
+            else:
+                if isinstance(step, Branch):
+                    outputs = self._enter(step.then if self._read(reads[0]) else step.otherwise, reads[1:], symbols)
+                else:
+                    outputs = self._loop(step, reads, symbols)
+                bind_symbols([spec.shape for spec in step.outputs], [tensor.shape for tensor in outputs], symbols)
+            registers.update(enumerate(outputs, count))
+            count += len(outputs)
+            for register in dying:
+                del registers[register]
+        return [registers[register] for register in program.results]
+
+    def _launch(self, segment: Segment, pointers: tuple[int, ...], symbols: Mapping[Var, int]) -> None:
+        bound = self.device.bind(segment, symbols)
+        if self.drive:
+            self.drive(segment, bound, pointers, symbols)
+        else:
+            bound(pointers, self.stream)
+        if self.drive or not self.device.queues:
+            self.device.raise_failure()
+
+    def _scratch(self, dense: Dense) -> _Register:
+        memory = self.runtime.allocate(max(dense.nbytes, 1), self.stream)
+        return _Register(memory, memory.pointer, dense.shape)
+
+    def _read(self, scalar: _Register, dtype: str = "uint8") -> int:
+        data = self.runtime.download(scalar.pointer, 8 if dtype == "int64" else 1, self.stream)
+        # What a kernel computed after a failed check must not steer the host.
+        self.device.raise_failure()
+        return int(data.view(dtype)[0])
+
+    def _enter(self, program: Program, inputs: Sequence[_Register], outer: Mapping[Var, int]) -> list[_Register]:
+        symbols = dict(outer)
+        bind_symbols([spec.shape for spec in program.inputs], [tensor.shape for tensor in inputs], symbols)
+        return self.run(program, inputs, symbols)
+
+    def _loop(self, step: Loop, reads: list[_Register], symbols: Mapping[Var, int]) -> list[_Register]:
+        proceed, carried, captured = reads[0], reads[1 : 1 + step.carried], reads[1 + step.carried :]
+        trips = []
+        while self._read(proceed):
+            proceed, *results = self._enter(step.body, carried + captured, symbols)
+            carried = results[: step.carried]
+            trips.append(results[step.carried :])
+        stacks = step.outputs[step.carried :]
+        return carried + [self._stack(spec, [trip[i] for trip in trips], symbols) for i, spec in enumerate(stacks)]
+
+    def _stack(self, spec: TensorSpec, rows: Sequence[_Register], symbols: Mapping[Var, int]) -> _Register:
+        shapes = list(dict.fromkeys(row.shape for row in rows))
+        if len(shapes) > 1:
+            raise InputError(f"a loop gives rows of shapes {list(shapes[0])} and {list(shapes[1])}, which do not stack")
+        unbound = dict.fromkeys(sym.variables(*spec.shape), 0)
+        shape = shapes[0] if rows else evaluate(spec.shape[1:], {**unbound, **symbols})
+        stack, size = self._scratch(Dense.of(spec, (len(rows), *shape))), math.prod(shape) * spec.dtype.itemsize
+        for trip, row in enumerate(rows if size else ()):
+            self.runtime.copy(stack.pointer + trip * size, row.pointer, size, self.stream)
+        return stack
+
+
+def _reordered(
+    call: Callable[[tuple[int, ...], int], None], order: Sequence[int], pointers: tuple[int, ...], stream: int
+) -> None:
+    call(tuple([pointers[position] for position in order]), stream)
+
+
+def _assume(step: Assume, symbols: Mapping[Var, int]) -> None:
+    if sym.evaluate(step.nonnegative, symbols) < 0:
+        sizes = ", ".join(sorted(f"{var} = {symbols[var]}" for var in sym.variables(step.nonnegative)))
+        raise InputError(f"{step.message} (here {sizes})" if sizes else step.message)
+
+
+def _reads(step: Step) -> tuple[int, ...]:
+    return () if isinstance(step, Assume) else (step.register,) if isinstance(step, ReadSize) else step.reads
+
+
+def _dying_registers(program: Program) -> list[list[int]]:
+    """For each step, the registers that nothing needs after it."""
+    last, count = {}, len(program.inputs)
+    for position, step in enumerate(program.steps):
+        made = 0 if isinstance(step, Assume | ReadSize) else len(step.outputs)
+        last.update(dict.fromkeys((*_reads(step), *range(count, count + made)), position))
+        count += made
+    dying: list[list[int]] = [[] for _ in program.steps]
+    for register in last.keys() - set(program.results):
+        dying[last[register]].append(register)
+    return dying
+
+
+def _symbols_of(plan: Plan, segment: Segment) -> tuple[Var, ...]:
+    """The symbols that binding a segment depends on. A loop's body is bound once if its own sizes stay the same."""
+    sizes = [*segment.slots, *segment.zeroed, *(size for spec in segment.outputs for size in spec.shape)]
+    for kernel in (plan.kernels[index] for index in {launch.kernel for launch in segment.launches}):
+        sizes += (*kernel.scalars, *kernel.grid)
+        sizes += (size for tma in kernel.maps for size in (tma.offset, *tma.shape, *tma.strides))
+    return tuple(sorted(sym.symbols(*sizes), key=repr))

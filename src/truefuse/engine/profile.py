@@ -1,0 +1,108 @@
+"""Where an engine's time goes, kernel by kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truefuse.engine.plan import Plan, Segment
+from truefuse.engine.runtime import BoundSegment
+from truefuse.ir import Var, sym
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a machine can do in a second."""
+
+    flops: float
+    bytes: float
+
+    def floor(self, flops: float, traffic: float) -> float:
+        """The seconds that this much arithmetic and memory traffic must take."""
+        return max(flops / self.flops, traffic / self.bytes)
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One launch. `seconds`, `flops` and `bytes` add up its `runs`, of which a loop's body has several."""
+
+    kernel: str
+    sources: tuple[str, ...]
+    runs: int
+    seconds: float
+    flops: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Kernels in the order they ran, each timed alone. `str()` gives a table."""
+
+    kernels: tuple[KernelTime, ...]
+    limits: Limits | None = None
+
+    @property
+    def seconds(self) -> float:
+        return sum(row.seconds for row in self.kernels)
+
+    def share_of_limit(self, row: KernelTime) -> float | None:
+        """How much of the nearer limit, arithmetic or bandwidth, a kernel reaches. Data in a cache can pass 1."""
+        return self.limits.floor(row.flops, row.bytes) / row.seconds if self.limits and row.seconds else None
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [{**dataclasses.asdict(row), "share_of_limit": self.share_of_limit(row)} for row in self.kernels]
+
+    def to_trace(self) -> dict[str, Any]:
+        """The kernels end to end, in the Chrome trace format that Perfetto opens."""
+        events, start = [], 0.0
+        for row in self.to_json():
+            span = {"ts": start, "dur": row["seconds"] * 1e6}
+            events.append({"name": row["kernel"], "cat": "kernel", "ph": "X", "pid": 0, "tid": 0, "args": row, **span})
+            start += span["dur"]
+        return {"traceEvents": events, "displayTimeUnit": "ns"}
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(json.dumps(self.to_trace()))
+
+    def __str__(self) -> str:
+        total, width = self.seconds or 1, max((len(row.kernel) for row in self.kernels), default=0)
+        lines = [f"{'kernel':<{width}} {'µs':>9} {'time':>6} {'GFLOP/s':>9} {'GB/s':>7} {'limit':>6}  source nodes"]
+        for row in self.kernels:
+            share, rate = self.share_of_limit(row), 1e-9 / (row.seconds or 1)
+            sources = ", ".join(row.sources[:4]) + f" and {len(row.sources) - 4} more" * (len(row.sources) > 4)
+            lines.append(
+                f"{row.kernel:<{width}} {row.seconds * 1e6:9.1f} {row.seconds / total:6.1%} {row.flops * rate:9.1f}"
+                f" {row.bytes * rate:7.1f} {'-' if share is None else format(share, '.0%'):>6}  {sources}"
+            )
+        return "\n".join([*lines, f"{'total':<{width}} {self.seconds * 1e6:9.1f}"])
+
+
+class Profiler:
+    """A `Drive` that times each launch."""
+
+    def __init__(self, plan: Plan, repeats: int) -> None:
+        self.plan, self.repeats = plan, repeats
+        self.rows: dict[tuple[Segment, int], KernelTime] = {}
+
+    def __call__(
+        self, segment: Segment, bound: BoundSegment, pointers: tuple[int, ...], symbols: Mapping[Var, int]
+    ) -> None:
+        for position, (launch, seconds) in enumerate(zip(segment.launches, bound.profile(pointers, self.repeats))):
+            names = tuple(dict.fromkeys(source.name for source in launch.sources))
+            row = self.rows.get(
+                (segment, position), KernelTime(self.plan.kernels[launch.kernel].entry, names, 0, 0, 0, 0)
+            )
+            self.rows[segment, position] = dataclasses.replace(
+                row,
+                runs=row.runs + 1,
+                seconds=row.seconds + seconds,
+                flops=row.flops + int(sym.evaluate(launch.flops, symbols)),
+                bytes=row.bytes + int(sym.evaluate(launch.traffic, symbols)),
+            )
+        # Timing repeats launches out of turn, so the steps that follow need a run in order.
+        bound(pointers, 0)

@@ -1,0 +1,101 @@
+"""From the shapes of a call to the values of a plan's symbols, and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from truefuse.engine.plan import TensorSpec
+from truefuse.errors import InputError
+from truefuse.ir import DType, Shape, Var, sym
+from truefuse.ir.control import bind_symbols
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Dense(NamedTuple):
+    """A `TensorSpec` at known sizes. `strides` count elements."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    nbytes: int
+
+    @staticmethod
+    def of(spec: TensorSpec, shape: Sequence[int]) -> Dense:
+        strides = sym.dense_strides([max(size, 1) for size in shape], spec.order)
+        nbytes = math.prod(shape) * spec.dtype.itemsize
+        return Dense(spec.name, spec.dtype, tuple(shape), evaluate(strides, {}), nbytes)
+
+    @staticmethod
+    def at(spec: TensorSpec, symbols: Mapping[Var, int]) -> Dense:
+        shape = evaluate(spec.shape, symbols)
+        if any(size < 0 for size in shape):
+            raise InputError(f"the inputs are too small: {spec.name!r} would have the shape {list(shape)}")
+        return Dense.of(spec, shape)
+
+
+class Binding(NamedTuple):
+    """An input or an output as callers see it. A size with no upper limit has None in `max_shape`."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    order: tuple[int, ...]
+    min_shape: tuple[int, ...]
+    opt_shape: tuple[int, ...]
+    max_shape: tuple[int | None, ...]
+
+    @staticmethod
+    def of(spec: TensorSpec) -> Binding:
+        spans = [sym.bounds(size) for size in spec.shape]
+        least = tuple(int(max(lo, 0)) for lo, _ in spans)
+        most = tuple(None if math.isinf(hi) else int(hi) for _, hi in spans)
+        return Binding(spec.name, spec.dtype, spec.shape, spec.order, least, tuple(map(sym.hint, spec.shape)), most)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype.value}{describe(self.shape)}"
+
+
+def evaluate(shape: Shape, symbols: Mapping[Var, int]) -> tuple[int, ...]:
+    return tuple(int(sym.evaluate(size, symbols)) for size in shape)
+
+
+def describe(shape: Shape) -> str:
+    """A shape with the range of each of its symbols, such as `[batch, 3] with 1 <= batch <= 8`."""
+    ranges = [
+        f"{var} >= {var.lo}" if math.isinf(var.hi) else f"{var.lo} <= {var} <= {var.hi}"
+        for var in sorted(sym.variables(*shape), key=repr)
+    ]
+    return f"{list(shape)} with {' and '.join(ranges)}" if ranges else str(list(shape))
+
+
+def solve(specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -> dict[Var, int]:
+    """The symbols that give `specs` these shapes. Raises `InputError` for the first input that cannot have its own."""
+    if len(specs) != len(shapes):
+        raise InputError(f"the engine takes {len(specs)} inputs, and got {len(shapes)}")
+    for spec, shape in zip(specs, shapes):
+        if len(shape) != len(spec.shape):
+            raise wrong_shape(spec, shape)
+    symbols: dict[Var, int] = {}
+    bind_symbols([spec.shape for spec in specs], shapes, symbols)
+    for spec, shape in zip(specs, shapes):
+        used = sym.variables(*spec.shape)
+        if any(not var.lo <= symbols[var] <= var.hi for var in used):
+            raise wrong_shape(spec, shape)
+        for size, wanted, given in zip(spec.shape, evaluate(spec.shape, symbols), shape):
+            if wanted != given:
+                shared = sym.variables(size)
+                first = next((other for other in specs if shared & sym.variables(*other.shape)), spec)
+                raise wrong_shape(
+                    spec, shape, "" if first is spec else f", and input {first.name!r} makes {size} {wanted}"
+                )
+    return symbols
+
+
+def wrong_shape(spec: TensorSpec, shape: Sequence[int], reason: str = "") -> InputError:
+    return InputError(
+        f"input {spec.name!r} has shape {list(shape)}, but the engine takes {describe(spec.shape)}{reason}"
+    )
