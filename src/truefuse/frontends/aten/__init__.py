@@ -1,0 +1,1 @@
+"""The PyTorch frontend: turns graphs of ATen operators into the IR."""

@@ -1,0 +1,111 @@
+"""What PyTorch says about a tensor, and the way between its dtypes and arrays and ours."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+
+from truefuse.errors import UnsupportedError
+from truefuse.ir import DType
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.value) for dtype in DType}
+_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+TorchSize = int | torch.SymInt
+
+# Stands in for a size that depends on data. Above 1, so that it orders strides and does not broadcast.
+_TYPICAL_SIZE = 5
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    return _DTYPES.get(dtype) or DType.of(str(dtype).removeprefix("torch."))
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """The tensor's elements on the host, without a copy if they are there already."""
+    dtype = dtype_of(tensor.dtype)
+    tensor = tensor.detach().cpu().resolve_neg()
+    return tensor.view(torch.int16).numpy().view(dtype.numpy) if dtype is DType.BF16 else tensor.numpy()
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    """A contiguous copy."""
+    copy = np.array(array, order="C")
+    is_bfloat = copy.dtype == DType.BF16.numpy
+    return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16) if is_bfloat else torch.from_numpy(copy)
+
+
+def example(size: Any) -> Any:
+    """The number that a symbolic one was traced with. Unlike `int(size)`, this adds no guard."""
+    if not isinstance(size, SYMBOLIC):
+        return size
+    node = size.node
+    if node.hint is not None:
+        return node.hint
+    typical = {symbol: sympy.Integer(symbol_hint(node.shape_env, symbol)) for symbol in node.expr.free_symbols}
+    return node.pytype(node.expr.xreplace(typical))
+
+
+def symbol_hint(shape_env: Any, symbol: sympy.Symbol) -> int:
+    traced = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    if symbol in traced:
+        return int(traced[symbol])
+    span = shape_env.var_to_range.get(symbol)
+    return int(_TYPICAL_SIZE if span is None else min(max(_TYPICAL_SIZE, span.lower), span.upper))
+
+
+@dataclass(frozen=True, eq=False)
+class Meta:
+    """The type and the place in memory that eager PyTorch gives a tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[TorchSize, ...]
+    strides: tuple[TorchSize, ...]
+    offset: TorchSize
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Meta:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise UnsupportedError("sparse and nested tensors are not supported")
+        return Meta(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.device)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from outermost to innermost. Those of size 1, and broadcast ones, keep their places."""
+        strides = [example(stride) for stride in self.strides]
+        moving = [axis for axis, size in enumerate(self.shape) if example(size) > 1 and strides[axis]]
+        ranked = iter(sorted(moving, key=lambda axis: -strides[axis]))
+        return tuple(next(ranked) if axis in moving else axis for axis in range(len(strides)))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill a stretch of memory, with no gaps and no overlap."""
+        shape = [example(size) for size in self.shape]
+        return is_dense(shape, [example(stride) for stride in self.strides], self.order)
+
+    def blank(self) -> torch.Tensor:
+        """A tensor without data that is laid out as this one was in the example."""
+        shape, strides = ([example(size) for size in sizes] for sizes in (self.shape, self.strides))
+        return torch.empty_strided(shape, strides, dtype=self.dtype, device="meta")
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int], order: Sequence[int]) -> bool:
+    step = 1
+    for axis in reversed(order):
+        if shape[axis] != 1 and strides[axis] != step:
+            return 0 in shape
+        step *= shape[axis]
+    return True
+
+
+def metas_of(result: Any) -> Any:
+    """`result`, with a `Meta` in the place of each tensor."""
+    if isinstance(result, list | tuple):
+        return [metas_of(part) for part in result]
+    return Meta.of(result) if isinstance(result, torch.Tensor) else result

@@ -1,0 +1,81 @@
+"""PyTorch's type promotion."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from truefuse import ops
+from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten.meta import TORCH_DTYPES, dtype_of
+from truefuse.ir import DType, Number, Value, sym
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """A Python number that is known only when the engine runs: a 0-d bool, int64 or float64 value."""
+
+    value: Value
+
+
+Scalar = Number | sym.Expr | Wrapped
+Operand = Value | Scalar
+
+
+def default_float() -> DType:
+    return dtype_of(torch.get_default_dtype())
+
+
+def floating(dtype: DType) -> DType:
+    """The type in which a function such as `sin` takes this one."""
+    return dtype if dtype.is_float else default_float()
+
+
+def result_type(*operands: Operand | None) -> DType:
+    """As `torch.result_type`: 0-d tensors, and after them numbers, count only if they are of a higher kind."""
+    ranked: list[list[DType]] = [[], [], []]
+    for x in operands:
+        if isinstance(x, Value):
+            ranked[x.ndim == 0].append(x.dtype)
+        elif x is not None:
+            ranked[2].append(_number_type(x))
+    result, *weaker = (functools.reduce(promote_types, dtypes) for dtypes in ranked if dtypes)
+    for dtype in weaker:
+        result = dtype if _kind(dtype) > _kind(result) else result
+    return result
+
+
+def promote_types(a: DType, b: DType) -> DType:
+    return a if a is b else dtype_of(torch.promote_types(TORCH_DTYPES[a], TORCH_DTYPES[b]))
+
+
+def as_value(x: Operand, dtype: DType) -> Value:
+    """A tensor, a number or a size as a value of `dtype`."""
+    if isinstance(x, Value | Wrapped):
+        return ops.cast(x if isinstance(x, Value) else x.value, dtype)
+    return ops.full((), x, dtype)
+
+
+def promote(*operands: Operand) -> list[Value]:
+    """The operands as values of their common type."""
+    dtype = result_type(*operands)
+    return [as_value(x, dtype) for x in operands]
+
+
+def opmath(x: Operand, dtype: DType) -> Value:
+    """An operand of arithmetic in `dtype`, widened. A number is not rounded to 16 bits on the way; a tensor is."""
+    return ops.widen(ops.cast(x, dtype)) if isinstance(x, Value) and x.ndim else as_value(x, dtype.wide)
+
+
+def _number_type(x: Scalar) -> DType:
+    if isinstance(x, Wrapped):
+        return default_float() if x.value.dtype.is_float else x.value.dtype
+    if isinstance(x, complex):
+        raise UnsupportedError("complex numbers are not supported")
+    return DType.BOOL if isinstance(x, bool) else default_float() if isinstance(x, float) else DType.I64
+
+
+def _kind(dtype: DType) -> int:
+    return 2 if dtype.is_float else 1 if dtype.is_integer else 0

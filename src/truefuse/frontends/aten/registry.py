@@ -1,0 +1,88 @@
+"""The table of built-in converters.
+
+A converter is a function from an operator's arguments to its results, declared in a file under `tables/`:
+
+    @converts("gelu")
+    def gelu(x: Value, *, approximate: str) -> Value:
+        return ops.gelu(x, approximate)
+
+It is called as the schema is written, with every default filled in and keyword-only arguments passed by name. Tensors
+arrive as `Value`s, symbolic integers as `Size`s, dtypes as `DType`s, and an `int[2]` given as one number as two. A
+`Tensor` argument of an arithmetic operator may be a Python number, and a number that is known only when the engine runs
+is a `promotion.Wrapped`. The keywords that only place a result in memory (`device`, `layout`, `memory_format`, ...) are
+left out, since the importer takes all that from the traced result. A keyword-only parameter named `call` gets a `Call`.
+
+It returns a value, or a sequence with one for each result; `None` stands for a result that it does not compute, which
+is an error only if the model uses it. Shapes and dtypes must be eager's, and the importer checks that they are.
+
+To decline a node, raise `UnsupportedError` with the reason. PyTorch's decomposition is tried next, as it is for any
+operator without a converter. In-place, `out=` and `_copy` variants use the converter of the plain operator.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from truefuse.ir import DType, Shape, Value
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Call(Protocol):
+    """What a converter may ask about the node that it converts."""
+
+    def dtype(self, result: int = 0) -> DType:
+        """The dtype that eager gives a result."""
+
+    def shape(self, result: int = 0) -> Shape:
+        """The shape that eager gives a result."""
+
+    @property
+    def on_cuda(self) -> bool:
+        """Whether the node was traced on a GPU, for the few operators whose meaning differs there."""
+
+    def mutate(self, argument: str, value: Value) -> None:
+        """Overwrites the tensor argument of that name in the schema, as batch norm does to its running statistics."""
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    wants_call: bool
+    may_alias: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.__module__.rpartition('.')[2]}.{self.function.__name__}"
+
+
+BUILT_IN: dict[str, Converter] = {}
+_NAMESPACES = ("aten.", "prims.", "torchvision.")
+
+
+def converts(*names: str, may_alias: bool = False) -> Callable[[Function], Function]:
+    """Declares the converter for operators named like "max.dim", or like "gelu" for all overloads without their own.
+
+    Names outside ATen start with their namespace, and need not exist in every release of PyTorch. `may_alias` marks an
+    operator that can return its first argument, or a view of it, although its schema does not say so.
+    """
+
+    def declare(function: Function) -> Function:
+        converter = Converter(function, "call" in inspect.signature(function).parameters, may_alias)
+        for name in names:
+            key = name if name.startswith(_NAMESPACES) else f"aten.{name}"
+            if BUILT_IN.setdefault(key, converter) is not converter:
+                raise ValueError(f"{key} already has the converter {BUILT_IN[key].name}")
+        return function
+
+    return declare
+
+
+def built_in(op: Any) -> Converter | None:
+    name = str(op)
+    exact = BUILT_IN.get(name)
+    has_out = any(argument.is_out for argument in op._schema.arguments)
+    return exact if exact or has_out else BUILT_IN.get(name.rpartition(".")[0])
