@@ -2,7 +2,7 @@
 
 A `Size` is an `int` or an interned polynomial over atoms (variables, floor divisions, remainders, minima and maxima).
 `==` compares structure, so `size == 1` is false for a size that merely could be 1. There is no `<`: ask `always_le`.
-Division rounds down, as in Python, and dividing by zero gives zero.
+Division rounds down, as in Python. Dividing by zero never fails, but gives no particular value: `n * k // n` is `k`.
 """
 
 from __future__ import annotations
@@ -321,7 +321,7 @@ def floordiv(a: Size, b: Size) -> Size:
     elif bounds(b)[0] < 0:
         return FloorDiv(a, b)
     quotient, rest = _split(a, b)
-    if in_range(rest, b):
+    if rest == 0 or in_range(rest, b):
         return quotient
     if not isinstance(b, int):
         return quotient + FloorDiv(rest, b)
