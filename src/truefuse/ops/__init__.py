@@ -6,10 +6,21 @@ Values never promote: `cast` operands to one dtype first. Python numbers and sym
 # ruff: noqa: F403
 from truefuse.ir import DType as DType
 from truefuse.ir import Value as Value
+from truefuse.ops.activation import *
 from truefuse.ops.control import *
+from truefuse.ops.convolution import *
 from truefuse.ops.creation import *
+from truefuse.ops.detection import *
 from truefuse.ops.elementwise import *
 from truefuse.ops.indexing import *
 from truefuse.ops.linalg import *
+from truefuse.ops.norm import *
+from truefuse.ops.pooling import *
+from truefuse.ops.random import *
+from truefuse.ops.recurrent import *
 from truefuse.ops.reduction import *
+from truefuse.ops.resizing import *
+from truefuse.ops.sampling import *
 from truefuse.ops.shape import *
+from truefuse.ops.sorting import *
+from truefuse.ops.window import *
