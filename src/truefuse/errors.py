@@ -41,3 +41,7 @@ class InputError(Error, ValueError):
 
 class DeviceError(Error, RuntimeError):
     """The device or its driver failed."""
+
+
+class ModelError(Error, ValueError):
+    """A model file cannot be read, breaks the rules of its format, or is past a stated limit."""

@@ -1,0 +1,18 @@
+"""The ONNX frontend."""
+
+from truefuse.frontends.onnx import converters as converters
+from truefuse.frontends.onnx.boundary import Imported, ShapeRange, Shapes, import_model
+from truefuse.frontends.onnx.context import NotStatic
+from truefuse.frontends.onnx.model import Model, ModelSource, TensorInfo, load
+
+__all__ = [
+    "Imported",
+    "Model",
+    "ModelSource",
+    "NotStatic",
+    "ShapeRange",
+    "Shapes",
+    "TensorInfo",
+    "import_model",
+    "load",
+]

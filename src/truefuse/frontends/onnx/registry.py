@@ -1,0 +1,46 @@
+"""The table of converters.
+
+A converter takes the importer's `Context`, then the node's inputs by position (None where one is omitted) and its
+attributes by their ONNX names. An attribute that it does not name makes the node unsupported, and a parameter may be
+filled from either side, since many attributes became inputs in later opsets.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+MICROSOFT = "com.microsoft"
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    signature: inspect.Signature
+
+
+CONVERTERS: dict[tuple[str, str], Converter] = {}
+
+
+def converts(*names: str, domain: str = "") -> Callable[[F], F]:
+    """Registers a converter. It may return `NotImplemented` to have the standard's definition expanded instead."""
+
+    def register(function: F) -> F:
+        for name in names:
+            CONVERTERS[domain, name] = Converter(function, inspect.signature(function))
+        return function
+
+    return register
+
+
+def converts_directly(table: Mapping[str, Callable[..., Any]]) -> None:
+    """Registers operators that have no attributes and need no context."""
+    for name, function in table.items():
+        converts(name)(_without_context(function))
+
+
+def _without_context(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *inputs: function(*inputs)

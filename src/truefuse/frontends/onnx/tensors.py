@@ -1,0 +1,138 @@
+"""Reads the tensors stored in a model or beside it."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+
+from truefuse.errors import ModelError
+from truefuse.frontends.onnx import limits
+from truefuse.frontends.onnx.types import is_narrow, numpy_dtype
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def lfs_error(path: object) -> ModelError:
+    return ModelError(f"{path} is a Git LFS pointer, not the file itself: fetch it with `git lfs pull`")
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The bytes of a file that hold one tensor."""
+
+    path: Path
+    offset: int
+    length: int
+
+
+class Storage:
+    """Reads tensors. External data is looked for in `folders[0]`, and links may lead only into `folders`."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.folders = tuple(folders)
+        self._mapped: dict[Path, mmap.mmap] = {}
+
+    def locate(self, tensor: TensorProto) -> Extent:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        path = self._confined(fields.get("location", ""))
+        size = path.stat().st_size
+        try:
+            offset = int(fields.get("offset", 0))
+            length = int(fields.get("length", _plain_bytes(tensor) or max(size - offset, 0)))
+        except ValueError:
+            offset = length = -1
+        if min(offset, length) < 0:
+            raise ModelError(f"the tensor {tensor.name!r} has an invalid offset or length for its external data")
+        if size < 1024 and path.read_bytes().startswith(LFS_POINTER):
+            raise lfs_error(f"the external data file {path}")
+        if offset + length > size:
+            raise ModelError(
+                f"the external data file {path} is truncated: it has {size:,} bytes, "
+                f"and the tensor {tensor.name!r} ends at byte {offset + length:,}"
+            )
+        return Extent(path, offset, length)
+
+    def raw(self, tensor: TensorProto) -> memoryview:
+        """The external bytes of `tensor`, mapped rather than read."""
+        extent = self.locate(tensor)
+        if extent.length == 0:
+            return memoryview(b"")
+        if extent.path not in self._mapped:
+            with extent.path.open("rb") as file:
+                self._mapped[extent.path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return memoryview(self._mapped[extent.path])[extent.offset : extent.offset + extent.length]
+
+    def embed(self, tensor: TensorProto) -> None:
+        """Moves the external data of `tensor` into it."""
+        tensor.raw_data = bytes(self.raw(tensor))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+    def array(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
+        if isinstance(tensor, SparseTensorProto):
+            return self._dense(tensor)
+        shape, dtype = _checked_shape(tensor.dims), numpy_dtype(tensor.data_type)
+        try:
+            if is_external(tensor):
+                data = self.raw(tensor)
+                if _plain_bytes(tensor):
+                    return np.frombuffer(data, dtype).reshape(shape)
+                tensor = TensorProto(name=tensor.name, dims=shape, data_type=tensor.data_type, raw_data=bytes(data))
+            return numpy_helper.to_array(tensor)
+        except ModelError:
+            raise
+        except (ValueError, TypeError, IndexError) as error:
+            raise ModelError(f"the data of the tensor {tensor.name!r} does not fit {dtype}{list(shape)}") from error
+
+    def _dense(self, tensor: SparseTensorProto) -> np.ndarray:
+        shape, values, indices = _checked_shape(tensor.dims), self.array(tensor.values), self.array(tensor.indices)
+        limits.require_within(math.prod(shape) * values.itemsize, limits.FOLDED_BYTES, "a sparse tensor with a size")
+        dense = np.zeros(shape, values.dtype)
+        try:
+            dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+        except (ValueError, TypeError, IndexError) as error:
+            raise ModelError(f"the sparse tensor {tensor.values.name!r} has invalid indices") from error
+        return dense
+
+    def _confined(self, location: str) -> Path:
+        if not self.folders:
+            raise ModelError(
+                f"the model keeps external data in {location!r}, but it was not loaded from a file: "
+                "pass its path, or name the folder with external_data_dir"
+            )
+        if not isinstance(location, str) or not location or "\0" in location:
+            raise ModelError(f"{location!r} is not a valid location for external data")
+        relative = Path(location.replace("\\", "/"))
+        path = Path(os.path.realpath(self.folders[0] / relative))
+        if relative.is_absolute() or ".." in relative.parts or not any(map(path.is_relative_to, self.folders)):
+            raise ModelError(f"the external data {location!r} lies outside the model's folder {self.folders[0]}")
+        if not os.path.isfile(path):
+            raise ModelError(f"the external data file {location!r} is missing from {self.folders[0]}")
+        if not os.access(path, os.R_OK):
+            raise ModelError(f"there is no permission to read the external data file {path}")
+        return path
+
+
+def _checked_shape(dims: Sequence[int]) -> tuple[int, ...]:
+    limits.require_within(len(dims), limits.RANK, "a tensor with a rank")
+    if min(dims, default=0) < 0:
+        raise ModelError(f"a stored tensor has the negative shape {list(dims)}")
+    limits.require_within(math.prod(size or 1 for size in dims), limits.ELEMENTS, "a tensor with an element count")
+    return tuple(dims)
+
+
+def _plain_bytes(tensor: TensorProto) -> int:
+    """The size of a tensor whose bytes NumPy can use as they are, and otherwise 0."""
+    dtype = numpy_dtype(tensor.data_type)
+    return 0 if is_narrow(tensor.data_type) or dtype.hasobject else math.prod(tensor.dims) * dtype.itemsize
