@@ -95,7 +95,7 @@ class Context:
         raise error(f"{what} must be known when the engine is built, but it is {size}")
 
     def sizes(self, given: Any, what: str, lo: int = 0) -> list[Size]:
-        """An attribute or an integer tensor as sizes. The host reads those that depend on data, which must be ≥ `lo`."""
+        """An attribute or an integer tensor as sizes. The host reads any that depend on data; they must be ≥ `lo`."""
         if not isinstance(given, Value):
             return self.ints(given, what)
         self.static(given.size, f"the length of its {what}")

@@ -16,7 +16,7 @@ from truefuse import ops
 from truefuse.errors import Error, ModelError, UnsupportedError
 from truefuse.frontends.onnx import limits, schemas, walk
 from truefuse.frontends.onnx.contents import SYMBOLIC_LIMIT, Contents, Unknown, is_small
-from truefuse.frontends.onnx.context import FAR, Body, Context, NotStatic
+from truefuse.frontends.onnx.context import FAR, Body, Context
 from truefuse.frontends.onnx.model import Model
 from truefuse.frontends.onnx.registry import CONVERTERS
 from truefuse.frontends.onnx.schemas import find_schema, is_function
@@ -107,9 +107,11 @@ class Importer:
                 if not is_small(value) or value not in inputs or value.node["name"] == SEED:
                     return None
                 names.add(value.node["name"])
-            elif not is_small(value, SYMBOLIC_LIMIT**2) or value.node.op in (Op.PARAMETER, Op.IF, Op.LOOP):
-                return None
-            elif value.node.op is Op.IOTA and not sym.symbols(value.node["at"]) <= self.input_symbols:
+            elif (
+                not is_small(value, SYMBOLIC_LIMIT**2)
+                or value.node.op in (Op.PARAMETER, Op.IF, Op.LOOP)
+                or (value.node.op is Op.IOTA and not sym.symbols(value.node["at"]) <= self.input_symbols)
+            ):
                 return None
             pending += value.node.inputs
         return frozenset(names)
