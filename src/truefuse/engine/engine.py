@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from truefuse.engine import file
+from truefuse.engine.atomic import replacing
 from truefuse.engine.executor import Drive, Executor
 from truefuse.engine.marshal import Marshaller
 from truefuse.engine.plan import Plan, Segment, Target
@@ -17,11 +21,12 @@ from truefuse.engine.portable import Portable
 from truefuse.engine.profile import Limits, Profile, Profiler
 from truefuse.engine.runtime import BoundSegment
 from truefuse.engine.shapes import Binding
-from truefuse.errors import InputError
+from truefuse.errors import EngineFileError, InputError
 from truefuse.ir import SEED, Var
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 _RUNTIMES = {"cpu": "CpuRuntime", "cuda": "CudaRuntime"}
+_CONVERT = "truefuse convert"
 _seeds = random.SystemRandom()
 
 
@@ -46,6 +51,28 @@ class Engine:
         self.portable = portable
         self.inputs = tuple(Binding.of(spec) for spec in plan.program.inputs if spec.name != SEED)
         self.outputs = tuple(Binding.of(spec) for spec in plan.program.outputs)
+
+    @classmethod
+    def read(cls, source: file.FileOrBytes, device_index: int = 0) -> Engine:
+        """Checks and opens an engine file, or its bytes, without loading its code. It may be for another machine."""
+        plan, weights, metadata, portable = file.read(source)
+        return cls(plan, weights, device_index, metadata=metadata, portable=portable)
+
+    @classmethod
+    def load(cls, source: file.FileOrBytes, device_index: int = 0) -> Engine:
+        """Opens an engine and loads its native code, which must be trusted like any other program."""
+        engine = cls.read(source, device_index)
+        _ = engine.executor
+        return engine
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the engine file. If that fails or is interrupted, a file that was there stays as it was."""
+        with replacing(Path(os.path.realpath(path))) as output:
+            output.writelines(self._pieces())
+
+    def serialize(self) -> bytes:
+        """The bytes of the engine file."""
+        return b"".join(self._pieces())
 
     @property
     def target(self) -> Target:
@@ -73,8 +100,17 @@ class Engine:
     def executor(self) -> Executor:
         """The engine loaded on its device, for callers that have addresses rather than arrays."""
         kind = self.target.kind
-        runtime = getattr(importlib.import_module(f"truefuse.engine.{kind}"), _RUNTIMES[kind])
-        return Executor(self.plan, runtime(self.plan, self.weights, self.device_index))
+        if len(self.weights) != len(self.plan.weights):
+            raise EngineFileError("the engine was saved without its weights; refit it before it is called")
+        try:
+            if kind not in _RUNTIMES:
+                raise EngineFileError(f"the engine was built for an unknown kind of device, {kind!r}")
+            runtime = getattr(importlib.import_module(f"truefuse.engine.{kind}"), _RUNTIMES[kind])
+            return Executor(self.plan, runtime(self.plan, self.weights, self.device_index))
+        except EngineFileError as error:
+            if self.portable is None or _CONVERT in str(error):
+                raise
+            raise EngineFileError(f"{error}; `{_CONVERT} old.engine -o new.engine` rebuilds it for this one") from error
 
     def run(
         self,
@@ -119,6 +155,15 @@ class Engine:
     def __repr__(self) -> str:
         inputs, outputs = ("; ".join(map(str, bindings)) for bindings in (self.inputs, self.outputs))
         return f"<Engine for {self.target.arch}: ({inputs}) -> ({outputs})>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine.read, (self.serialize(), self.device_index)
+
+    def __deepcopy__(self, memo: object) -> Engine:
+        return self
+
+    def _pieces(self) -> Iterator[bytes | memoryview]:
+        return file.pieces(file.Contents(self.plan, self.weights, self.metadata, self.portable))
 
     def _call(
         self, inputs: Inputs, buffers: Mapping[str, Any], stream: int | None, seed: int | None, drive: Drive | None

@@ -1,0 +1,73 @@
+"""Built engines, kept without their weights so that one entry serves every model of the same architecture."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+import truefuse
+from truefuse.build.lower import pack_weights
+from truefuse.build.settings import BlobStore
+from truefuse.engine import Engine, Portable
+from truefuse.engine.plan import Target
+from truefuse.engine.store import Store, content_key
+from truefuse.errors import EngineFileError
+from truefuse.ir import Graph
+from truefuse.ir.serialize import graph_hash
+
+_log = logging.getLogger(__name__)
+
+
+class DiskCache:
+    """A `BlobStore` in a folder, by default the one that `TRUEFUSE_CACHE_DIR` names."""
+
+    def __init__(self, root: str | os.PathLike[str] | None = None, max_bytes: int = 5 << 30) -> None:
+        self._store = Store("engines", max_bytes, root)
+
+    def save(self, key: str, blob: bytes, /) -> None:
+        self._store.put(key, blob)
+
+    def load(self, key: str, /) -> bytes | None:
+        return self._store.get(key)
+
+
+def engine_key(graph: Graph, target: Target, *settings: object) -> str:
+    """What decides an engine's code. `settings` are whatever else does, and count by their `repr`."""
+    return content_key(_compiler_version(), graph_hash(graph), repr(target), *map(repr, settings))
+
+
+def save_engine(cache: BlobStore, key: str, engine: Engine) -> None:
+    assert engine.portable is not None
+    portable = Portable(engine.portable.graph, None, engine.portable.folding)
+    cache.save(key, Engine(engine.plan, (), metadata=engine.metadata, portable=portable).serialize())
+
+
+def load_engine(
+    cache: BlobStore, key: str, parameters: Mapping[str, np.ndarray], device_index: int = 0
+) -> Engine | None:
+    """The engine saved under `key`, with weights folded from `parameters`; None if it is missing or damaged."""
+    if (blob := cache.load(key)) is None:
+        return None
+    try:
+        found = Engine.read(blob)
+    except EngineFileError as error:
+        _log.warning("a cached engine will be built again: %s", error)
+        return None
+    if found.portable is None:
+        return None
+    portable = Portable(found.portable.graph, parameters, found.portable.folding)
+    weights = pack_weights(portable.folding, parameters)
+    return Engine(found.plan, weights, device_index, metadata=found.metadata, portable=portable)
+
+
+@functools.cache
+def _compiler_version() -> str:
+    """Covers the source itself, because an install from git changes without a new version number."""
+    root = Path(truefuse.__file__).parent
+    files = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".c", ".h"))
+    return content_key(truefuse.__version__, *(path.read_bytes() for path in files))

@@ -1,0 +1,121 @@
+"""The outside of an engine file: a JSON header and aligned arrays, under checksums.
+
+prefix      "TRUEFUSE", then as little-endian uint64: the format, the header's size and the body's size
+header      {"arrays": [[dtype, shape], ...], "content": ...} in JSON, compressed with zlib
+arrays      row-major and little-endian, each at the next multiple of 64 bytes
+checksums   a little-endian CRC-32 for each 4 MiB of the body, which is all of the above
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from truefuse._version import __version__
+from truefuse.errors import EngineFileError
+from truefuse.ir import DType
+from truefuse.ir.serialize import bytes_of
+
+MAGIC = b"TRUEFUSE"
+FORMAT = 1
+_PREFIX = struct.Struct("<8sQQQ")
+_ALIGNMENT = 64
+_CHUNK = 4 << 20
+_MAX_HEADER = 1 << 30
+
+
+def pack(content: Any, arrays: Sequence[np.ndarray]) -> Iterator[bytes | memoryview]:
+    """The file, piece by piece."""
+    table = [[DType.of(array.dtype).value, list(array.shape)] for array in arrays]
+    header = zlib.compress(json.dumps({"arrays": table, "content": content}, separators=(",", ":")).encode(), 1)
+    offsets, size = _place(len(header), [array.nbytes for array in arrays])
+    checksums, position = [0] * math.ceil(size / _CHUNK), 0
+
+    def counted(data: bytes | memoryview) -> bytes | memoryview:
+        nonlocal position
+        rest = memoryview(data)
+        while rest:
+            chunk, used = divmod(position, _CHUNK)
+            piece, rest = rest[: _CHUNK - used], rest[_CHUNK - used :]
+            checksums[chunk], position = zlib.crc32(piece, checksums[chunk]), position + len(piece)
+        return data
+
+    yield counted(_PREFIX.pack(MAGIC, FORMAT, len(header), size) + header)
+    for offset, array in zip(offsets, arrays):
+        yield counted(bytes(offset - position))
+        yield counted(bytes_of(array))
+    yield struct.pack(f"<{len(checksums)}I", *checksums)
+
+
+def unpack(data: mmap.mmap | bytes, name: str) -> tuple[Any, list[np.ndarray]]:
+    """The content and read-only arrays, which share the memory of `data` if it is aligned. Every byte is checked."""
+    if not MAGIC.startswith(data[: len(MAGIC)]):
+        raise EngineFileError(_not_an_engine(name, data[:64]))
+    if len(data) < _PREFIX.size:
+        raise EngineFileError(f"{name} is truncated: it has only {len(data)} bytes; copy or build it again")
+    _, version, header_size, size = _PREFIX.unpack(data[: _PREFIX.size])
+    if version != FORMAT:
+        raise EngineFileError(
+            f"{name} has format {version}, and truefuse {__version__} reads format {FORMAT}; upgrade truefuse"
+        )
+    count = -(-size // _CHUNK)
+    if len(data) != size + 4 * count:
+        problem = "is truncated" if len(data) < size + 4 * count else "has extra bytes"
+        raise EngineFileError(f"{name} {problem}: {len(data)} bytes, not {size + 4 * count}; copy or build it again")
+    if _checksums(data, size) != struct.unpack(f"<{count}I", data[size:]):
+        raise EngineFileError(f"{name} is damaged: it does not match its checksums; copy or build it again")
+    header = json.loads(zlib.decompressobj().decompress(data[_PREFIX.size : _PREFIX.size + header_size], _MAX_HEADER))
+    table = [(DType(dtype).numpy, shape) for dtype, shape in header["arrays"]]
+    offsets, end = _place(header_size, [math.prod(map(int, shape)) * dtype.itemsize for dtype, shape in table])
+    if end != size:
+        raise ValueError("its arrays do not fill it")
+    memory = _aligned(np.frombuffer(data, np.uint8))
+    return header["content"], [np.ndarray(shape, dtype, memory, at) for (dtype, shape), at in zip(table, offsets)]
+
+
+def _place(header_size: int, sizes: Sequence[int]) -> tuple[list[int], int]:
+    offsets, end = [], _PREFIX.size + header_size
+    for size in sizes:
+        offsets.append(end + -end % _ALIGNMENT)
+        end = offsets[-1] + size
+    return offsets, end
+
+
+def _checksums(data: mmap.mmap | bytes, size: int) -> tuple[int, ...]:
+    def checksum(start: int) -> int:
+        stop = min(start + _CHUNK, size)
+        found = zlib.crc32(memoryview(data)[start:stop])
+        if isinstance(data, mmap.mmap):
+            # Pages that no call reads, such as most of an embedding table, should not stay resident.
+            data.madvise(mmap.MADV_DONTNEED, start, stop - start)
+        return found
+
+    starts = range(0, size, _CHUNK)
+    if len(starts) < 4:
+        return tuple(map(checksum, starts))
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
+        return tuple(pool.map(checksum, starts))
+
+
+def _aligned(memory: np.ndarray) -> np.ndarray:
+    if memory.ctypes.data % _ALIGNMENT == 0:
+        return memory
+    copy = np.frombuffer(mmap.mmap(-1, memory.size, mmap.MAP_PRIVATE), np.uint8)
+    copy[:] = memory
+    copy.flags.writeable = False
+    return copy
+
+
+def _not_an_engine(name: str, start: bytes) -> str:
+    if start.startswith(b"version https://git-lfs"):
+        return f"{name} is a Git LFS pointer, not an engine; fetch it with `git lfs pull`"
+    return f"{name} is not a truefuse engine; if TensorRT built it, build it again from the model with truefuse"
