@@ -1,0 +1,122 @@
+"""Picks a template for each task, and compiles the results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from truefuse.backends.base import Call, Generated, Options
+from truefuse.backends.cpu import attention, loops, ordered
+from truefuse.backends.cpu.function import Function
+from truefuse.backends.cpu.toolchain import SOURCES, Toolchain, Unit, jobs
+from truefuse.backends.cpu.writer import Writer
+from truefuse.engine import isa
+from truefuse.engine.plan import KernelCode, Target
+from truefuse.errors import UnsupportedError
+from truefuse.ir import Graph, Source, sym
+from truefuse.ir.scalar import COMBINERS
+from truefuse.schedule.kernel import Attention, Contraction, Kernel, Loops, Ordered
+from truefuse.schedule.task import Task
+
+SMALL_WORK = 20_000
+"""A kernel with fewer operations takes microseconds however it is written, so it is made cheap to compile."""
+
+_UNIT_CHARACTERS = 12_000
+"""Less code than this is not worth another compiler process."""
+
+
+class CpuBackend:
+    """`arch` is "avx512", "avx2", "sse2" or "neon". By default it is the best that this machine has."""
+
+    def __init__(self, arch: str | None = None) -> None:
+        if arch is not None and arch not in isa.ISAS:
+            raise UnsupportedError(f"there is no CPU target {arch!r}; the targets are {', '.join(isa.ISAS)}")
+        self.isa = isa.native() if arch is None else isa.ISAS[arch]
+
+    @property
+    def target(self) -> Target:
+        return Target("cpu", self.isa.name, self.isa.features)
+
+    @property
+    def lanes(self) -> int:
+        return 8
+
+    def prepare(self, graph: Graph) -> Graph:
+        return graph
+
+    def generate(self, tasks: Sequence[Task], options: Options) -> Generated:
+        rendered: dict[Kernel, Function] = {}
+        sources: dict[Function, list[Source]] = {}
+        for task in tasks:
+            if task.kernel not in rendered:
+                rendered[task.kernel] = self._render(task.kernel)
+            sources.setdefault(rendered[task.kernel], []).extend(task.sources)
+        numbers = {function: number for number, function in enumerate(sources)}
+        calls = tuple((_call(numbers[rendered[task.kernel]], task),) for task in tasks)
+        modules, homes = self._compile(list(sources), options)
+        kernels = tuple(
+            KernelCode(
+                entry=function.name,
+                module=homes[function.name],
+                source=_comment(sources[function]) + _source([function]),
+                scalars=(function.scratch, function.work, *function.symbols),
+                grid=(function.pieces,),
+            )
+            for function in sources
+        )
+        return Generated(modules, kernels, calls)
+
+    def _render(self, kernel: Kernel) -> Function:
+        if isinstance(kernel, Ordered):
+            return ordered.scan(kernel) if kernel.kind in COMBINERS else ordered.sort(kernel)
+        if isinstance(kernel, Attention):
+            return attention.by_rows(kernel, Writer(kernel))
+        assert isinstance(kernel, Loops | Contraction)
+        return loops.plain(kernel.as_loops() if isinstance(kernel, Contraction) else kernel)
+
+    def _compile(self, functions: Sequence[Function], options: Options) -> tuple[tuple[bytes, ...], dict[str, int]]:
+        """The modules, and which of them holds each function."""
+        if not functions:
+            return (), {}
+        toolchain = Toolchain(self.isa)
+        routines = sorted({name for function in functions for name in function.links})
+        fixed = [Unit((SOURCES / "pool.c").read_text(), ("-O2",)), *map(_routine, routines)]
+        pool, *objects = toolchain.build(fixed)
+        groups = _groups(functions)
+        units = []
+        for level, group in groups:
+            linked = {name for function in group for name in function.links}
+            needed = tuple(code for name, code in zip(routines, objects) if name in linked)
+            units.append(Unit(_source(group), (level,), objects=needed))
+        modules = toolchain.build(units, lambda done: options.progress("compiling", done, len(units)))
+        return (pool, *modules), {f.name: number for number, (_, group) in enumerate(groups, 1) for f in group}
+
+
+def _call(kernel: int, task: Task) -> Call:
+    return Call(kernel, task.buffers, frozenset(task.buffers[store.arg.position] for store in task.kernel.stores))
+
+
+def _routine(name: str) -> Unit:
+    return Unit((SOURCES / f"{name}.c").read_text(), ("-O2",), library=False)
+
+
+def _groups(functions: Sequence[Function]) -> list[tuple[str, list[Function]]]:
+    """Shares the functions out among compiler processes, each with its level of optimisation."""
+    large = {function.name for function in functions if sym.bounds(function.work)[1] >= SMALL_WORK}
+    distinct = sorted({f.name: f for f in functions}.values(), key=lambda f: (-len(f.statements), f.name))
+    groups = []
+    for level in ("-O2", "-O0"):
+        chosen = [function for function in distinct if (function.name in large) == (level == "-O2")]
+        count = min(-(-sum(len(f.statements) for f in chosen) // _UNIT_CHARACTERS), 2 * jobs(), len(chosen))
+        groups += [(level, chosen[start::count]) for start in range(count)]
+    return groups
+
+
+def _source(functions: Iterable[Function]) -> str:
+    return '#include "scalar.h"\n\n' + "\n".join(function.definition for function in functions)
+
+
+def _comment(sources: Sequence[Source]) -> str:
+    """Names the model's nodes, in characters that cannot end a comment. The compiler is not shown it."""
+    names = list(dict.fromkeys(source.name for source in sources))
+    text = ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+    return f"// {''.join(c if c.isascii() and (c.isalnum() or c in ' ,._-:/') else '_' for c in text)}\n" * bool(text)

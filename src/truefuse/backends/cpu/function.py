@@ -1,0 +1,61 @@
+"""What a template gives back."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from truefuse.backends.cpu.writer import Writer
+from truefuse.ir import Size, Var, scalar, sym
+from truefuse.schedule import body
+from truefuse.schedule.body import Apply, Const, Fold, Result, Rewriter, Scalar
+from truefuse.schedule.kernel import Attention, Contraction, Kernel, Store, extent
+
+
+@dataclass(frozen=True)
+class Function:
+    """A kernel in C. `links` names the fixed routines that it calls, and `work` roughly counts its operations."""
+
+    kind: str
+    statements: str
+    symbols: tuple[Var, ...]
+    pieces: Size
+    scratch: Size
+    work: Size
+    links: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(kind: str, kernel: Kernel, writer: Writer, pieces: Size, links: Sequence[str] = ()) -> Function:
+        return Function(kind, writer.text(), writer.symbols, pieces, writer.scratch, work(kernel), tuple(links))
+
+    @cached_property
+    def name(self) -> str:
+        return f"{self.kind}_{hashlib.sha256(self.statements.encode()).hexdigest()[:12]}"
+
+    @property
+    def definition(self) -> str:
+        return f"KERNEL({self.name}) {{\n{self.statements}}}\n"
+
+
+def operations(node: Scalar) -> int:
+    """The rough cost of one node alone."""
+    rule = scalar.SCALAR_OPS.get(node.fn) if isinstance(node, Apply) else None
+    return rule.cost if rule else not isinstance(node, Const)
+
+
+def work(kernel: Kernel) -> Size:
+    """Roughly how many scalar operations the kernel does."""
+    inner = getattr(kernel, "inner", ())
+    private = (node for node in kernel.nodes if isinstance(node, Fold) and node.over != inner)
+    repeated = sym.total(extent(fold.over) * sum(map(operations, body.walk(fold.body))) for fold in private)
+    products = kernel.flops if isinstance(kernel, Contraction | Attention) else 0
+    points = extent(getattr(kernel, "outer", ())) * (extent(inner) + 1) if inner else kernel.points
+    return points * (repeated + sum(map(operations, kernel.nodes))) + products
+
+
+def with_result(stores: Sequence[Store], result: Scalar, mapping: dict[Var, Size] | None = None) -> list[Store]:
+    """Store hooks that take `result` as what the template computed, after `mapping` has replaced their variables."""
+    rewrite = Rewriter(mapping, lambda x: result if isinstance(x, Result) else x)
+    return [store.rewritten(rewrite) for store in stores]

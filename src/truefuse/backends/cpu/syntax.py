@@ -1,0 +1,105 @@
+"""How C spells types, constants, index expressions and each scalar operation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from truefuse.ir import DType, Number, Size, sym
+
+INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_LIBRARY_NAMES = {"round": "rint", "abs": "fabs", "rem": "fmod"}
+
+
+def ctype(dtype: DType) -> str:
+    return "boolean" if dtype is DType.BOOL else str(dtype)
+
+
+def literal(value: Number, dtype: DType) -> str:
+    if dtype.is_float:
+        if math.isfinite(value):
+            text = f"{np.float32(value)!s}f" if dtype is DType.F32 else repr(float(value))
+        else:
+            text = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    elif value == dtype.lowest and value < 0:
+        text = f"{int(value) + 1}{'l' * (dtype.itemsize == 8)} - 1"
+    else:
+        text = f"{int(value)}{'u' * (dtype.is_unsigned and dtype.itemsize >= 4)}{'l' * (dtype.itemsize == 8)}"
+    return f"({text})" if text.startswith("-") else text
+
+
+def polynomial(size: Size, atom: Callable[[sym.Atom], str]) -> str:
+    parts = []
+    for atoms, factor in sym.terms(size):
+        factors = [*map(atom, atoms)] + [str(abs(factor))] * (abs(factor) != 1 or not atoms)
+        parts.append(("- " if factor < 0 else "+ ") + " * ".join(factors))
+    return " ".join(parts).removeprefix("+ ") or "0"
+
+
+def grouped(text: str) -> str:
+    """`text`, fit to be an operand."""
+    return f"({text})" if " " in text else text
+
+
+def index_operation(atom: sym.Binary, a: str, b: str) -> str:
+    if isinstance(atom, sym.Min | sym.Max):
+        return f"{'imin' if isinstance(atom, sym.Min) else 'imax'}({a}, {b})"
+    divides = isinstance(atom, sym.FloorDiv)
+    if sym.bounds(atom.a)[0] >= 0 and sym.bounds(atom.b)[0] >= 1:
+        return f"(u64){grouped(a)} {'/' if divides else '%'} {grouped(b)}"
+    return f"{'floor_div' if divides else 'floor_mod'}({a}, {b})"
+
+
+def widened(stored: str, dtype: DType) -> str:
+    """The value of an element in memory."""
+    return f"widen_{dtype}({stored})" if dtype.is_half else f"{stored} != 0" if dtype is DType.BOOL else stored
+
+
+def narrowed(value: str, dtype: DType) -> str:
+    return f"narrow_{dtype}({value})" if dtype.is_half else value
+
+
+def operation(fn: str, dtype: DType, operands: Sequence[str], source: DType) -> str:
+    """An expression to assign to a `dtype`. `source` is the type of the last operand."""
+    a, b = operands[0], operands[-1]
+    if fn == "where":
+        return f"{a} ? {operands[1]} : {b}"
+    if fn in COMPARISONS:
+        return f"{a} {COMPARISONS[fn]} {b}"
+    if fn in ("max", "min"):
+        return f"{a} {'>' if fn == 'max' else '<'} {b}{f' || {a} != {a}' * dtype.is_float} ? {a} : {b}"
+    if fn == "cast":
+        through = "(i64)" * (source.is_float and dtype.is_integer and dtype.itemsize < 8)
+        return f"{a} != 0" if dtype is DType.BOOL else f"({dtype}){through}{a}"
+    if fn == "bitcast":
+        return f"BITCAST({source}, {dtype}, {a})"
+    if fn.startswith(("bitcast_", "round_")):
+        half = fn.partition("_")[2]
+        bits = f"narrow_{half}({a})" if source.is_float else a
+        return f"widen_{half}({bits})" if dtype.is_float else bits
+    if fn == "neg":
+        return f"-{a}"
+    if not dtype.is_float and (special := _integer_operation(fn, dtype, a, b)):
+        return special
+    if fn in INFIX:
+        return f"{a} {INFIX[fn]} {b}"
+    return f"__builtin_{_LIBRARY_NAMES.get(fn, fn)}{'f' * (dtype is DType.F32)}({', '.join(operands)})"
+
+
+def _integer_operation(fn: str, dtype: DType, a: str, b: str) -> str | None:
+    """Signed overflow wraps, by a compiler flag. What is left to guard is division, which traps."""
+    if fn == "not":
+        return f"!{a}" if dtype is DType.BOOL else f"~{a}"
+    if fn == "abs":
+        return a if dtype.is_unsigned else f"{a} < 0 ? -{a} : {a}"
+    if fn in ("shl", "shr"):
+        count = f"({b} & {8 * dtype.itemsize - 1})"
+        return f"(u64){a} << {count}" if fn == "shl" else f"{a} >> {count}"
+    if fn in ("div", "rem"):
+        sign, by_minus_one = ("/", f"-{a}") if fn == "div" else ("%", "0")
+        guard = "" if dtype.is_unsigned else f"{b} == -1 ? {by_minus_one} : "
+        return f"{b} == 0 ? 0 : {guard}{a} {sign} {b}"
+    return None

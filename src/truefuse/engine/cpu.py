@@ -1,0 +1,239 @@
+"""Runs a plan's shared libraries on the CPU.
+
+Module 0 is the thread pool, whose `tf_run` runs a whole segment. A kernel's first two scalars are the bytes of scratch
+memory that each thread needs and a rough count of its operations; the symbols that it uses follow.
+"""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import hashlib
+import itertools
+import os
+import statistics
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from truefuse.engine.isa import host_features
+from truefuse.engine.plan import Plan, Ref, Segment, Space
+from truefuse.errors import EngineFileError, InputError
+from truefuse.ir import Var, sym
+
+CACHE_LINE = 64
+MAX_THREADS = 256
+SHARED_WORK = 30_000
+"""Below this many operations, handing pieces to other threads costs more than it saves."""
+
+_ABSOLUTE, _ARENA, _STATUS, _FIRST_TENSOR = range(4)
+"""An argument is an offset from one of the addresses that a call passes."""
+
+_serials = itertools.count(1)
+_libraries: weakref.WeakValueDictionary[bytes, _Library] = weakref.WeakValueDictionary()
+_pools: dict[bytes, _Library] = {}
+"""These stay loaded, because their sleeping threads run their code."""
+
+
+def thread_count() -> int:
+    """TRUEFUSE_NUM_THREADS, or else OMP_NUM_THREADS, but no more than the CPUs that this process may run on."""
+    allowed = min(len(os.sched_getaffinity(0)), MAX_THREADS)
+    if own := os.environ.get("TRUEFUSE_NUM_THREADS", "").strip():
+        if not own.isdecimal() or int(own) == 0:
+            raise InputError(f"TRUEFUSE_NUM_THREADS must be a positive integer, not {own!r}")
+        return min(int(own), allowed)
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(outermost), allowed) if outermost.isdecimal() and int(outermost) else allowed
+
+
+class HostMemory:
+    """Bytes that start on a cache line."""
+
+    __slots__ = ("_array", "pointer", "size")
+
+    def __init__(self, size: int) -> None:
+        self._array = np.empty(size + CACHE_LINE, np.uint8)
+        self.pointer = _aligned(ctypes.addressof(ctypes.c_char.from_buffer(self._array.data)))
+        self.size = size
+
+
+class CpuRuntime:
+    """A plan's code and weights in this process. The number of threads is fixed when it is made."""
+
+    def __init__(self, plan: Plan, weights: Sequence[np.ndarray], device_index: int = 0) -> None:
+        if missing := sorted(set(plan.target.features) - host_features()):
+            raise EngineFileError(
+                f"this engine was built for {plan.target.arch}, and this processor lacks {', '.join(missing)}\n"
+                "  fix: rebuild it on this machine with `truefuse convert old.engine -o new.engine`"
+            )
+        self.plan, self.threads = plan, thread_count()
+        self._modules = [_load(module) for module in plan.modules]
+        self.entries = [self._modules[kernel.module].address(kernel.entry) for kernel in plan.kernels]
+        if plan.modules:
+            pool = _pools.setdefault(self._modules[0].digest, self._modules[0])
+            pointer, count = ctypes.c_void_p, ctypes.c_int64
+            self.run = ctypes.CFUNCTYPE(None, pointer, count, pointer, pointer, count, count)(pool.address("tf_run"))
+        self._weights = [_on_cache_line(weight) for weight in weights]
+        self.weight_pointers = [pointer for _, pointer in self._weights]
+        self.idle_arenas: list[HostMemory] = []
+        self.status = _Status()
+
+    def bind(self, segment: Segment, symbols: Mapping[Var, int]) -> BoundCpuSegment:
+        return BoundCpuSegment(self, segment, symbols)
+
+    def allocate(self, size: int, stream: int) -> HostMemory:
+        return HostMemory(size)
+
+    def upload(self, pointer: int, data: np.ndarray, stream: int) -> None:
+        ctypes.memmove(pointer, data.ctypes.data, data.nbytes)
+
+    def download(self, pointer: int, size: int, stream: int) -> np.ndarray:
+        data = np.empty(size, np.uint8)
+        ctypes.memmove(data.ctypes.data, pointer, size)
+        return data
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        ctypes.memmove(destination, source, size)
+
+    def synchronize(self, stream: int) -> None:
+        """Calls return only when their work is done."""
+
+    def take_status(self) -> int:
+        word = self.status.word
+        status, word.value = word.value, 0
+        return status
+
+    def take_arena(self, size: int) -> HostMemory:
+        """Memory for one running call, which appends it to `idle_arenas` afterwards."""
+        try:
+            arena = self.idle_arenas.pop()
+        except IndexError:
+            return HostMemory(size)
+        return arena if arena.size >= size else HostMemory(size)
+
+
+class BoundCpuSegment:
+    """A segment as the table of launches that `tf_run` reads."""
+
+    def __init__(self, runtime: CpuRuntime, segment: Segment, symbols: Mapping[Var, int]) -> None:
+        self._runtime = runtime
+        slots = [0, *itertools.accumulate(_aligned(sym.evaluate(size, symbols)) for size in segment.slots)]
+
+        def place(ref: Ref) -> tuple[int, int]:
+            match ref.space:
+                case Space.WEIGHT:
+                    return _ABSOLUTE, runtime.weight_pointers[ref.index]
+                case Space.SLOT:
+                    return _ARENA, slots[ref.index]
+                case Space.STATUS:
+                    return _STATUS, 0
+                case Space.INPUT:
+                    return _FIRST_TENSOR + ref.index, 0
+                case Space.OUTPUT:
+                    return _FIRST_TENSOR + len(segment.reads) + ref.index, 0
+            raise EngineFileError(f"a CPU kernel cannot take {ref.space.value} memory")
+
+        self._places = [[place(ref) for ref in launch.args] for launch in segment.launches]
+        words: list[int] = []
+        self._starts, scratch = [], 0
+        for launch, places in zip(segment.launches, self._places):
+            kernel = runtime.plan.kernels[launch.kernel]
+            private, work, *sizes = (int(sym.evaluate(size, symbols)) for size in kernel.scalars)
+            pieces, scratch = sym.evaluate(kernel.grid[0], symbols), max(scratch, private)
+            self._starts.append(8 * len(words))
+            words += [runtime.entries[launch.kernel], pieces, work >= SHARED_WORK, len(places), len(sizes)]
+            words += [*sizes, *itertools.chain.from_iterable(places)]
+        self._table = (ctypes.c_int64 * len(words))(*words)
+        # Each thread's scratch memory follows the slots, and starts with a line that the pool uses.
+        self._scratch_start, self._scratch_step = slots[-1], CACHE_LINE + _aligned(scratch)
+        self._arena_size = self._scratch_start + runtime.threads * self._scratch_step
+
+    def __call__(self, pointers: tuple[int, ...], stream: int) -> None:
+        if self._starts:
+            arena = self._runtime.take_arena(self._arena_size)
+            self._run(0, len(self._starts), self._bases(arena, pointers))
+            self._runtime.idle_arenas.append(arena)
+
+    def step(self, pointers: tuple[int, ...], after: Callable[[int, Sequence[int]], None]) -> None:
+        with self._borrowed(pointers) as bases:
+            for position, places in enumerate(self._places):
+                self._run(position, 1, bases)
+                after(position, [bases[base] + offset for base, offset in places])
+
+    def profile(self, pointers: tuple[int, ...], repeats: int) -> list[float]:
+        # Whole passes are repeated, so that each kernel meets the caches as it does in a real call.
+        seconds: list[list[float]] = [[] for _ in self._starts]
+        with self._borrowed(pointers) as bases:
+            for _ in range(repeats):
+                for position, taken in enumerate(seconds):
+                    start = time.perf_counter()
+                    self._run(position, 1, bases)
+                    taken.append(time.perf_counter() - start)
+        return [statistics.median(taken) for taken in seconds]
+
+    @contextmanager
+    def _borrowed(self, pointers: tuple[int, ...]) -> Iterator[ctypes.Array[ctypes.c_int64]]:
+        arena = self._runtime.take_arena(self._arena_size)
+        yield self._bases(arena, pointers)
+        self._runtime.idle_arenas.append(arena)
+
+    def _bases(self, arena: HostMemory, pointers: tuple[int, ...]) -> ctypes.Array[ctypes.c_int64]:
+        status = ctypes.addressof(self._runtime.status.word)
+        return (ctypes.c_int64 * (_FIRST_TENSOR + len(pointers)))(0, arena.pointer, status, *pointers)
+
+    def _run(self, first: int, count: int, bases: ctypes.Array[ctypes.c_int64]) -> None:
+        launches, scratch = ctypes.addressof(self._table) + self._starts[first], bases[_ARENA] + self._scratch_start
+        self._runtime.run(launches, count, bases, scratch, self._scratch_step, self._runtime.threads)
+
+
+class _Status(threading.local):
+    def __init__(self) -> None:
+        self.word = ctypes.c_int32()
+
+
+class _Library:
+    """A shared library that is loaded from memory, so that no directory has to allow writing and executing."""
+
+    def __init__(self, code: bytes, digest: bytes) -> None:
+        self.digest = digest
+        # Libraries are linked against nothing, which ties them to no version of the C library.
+        ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
+        with open(os.memfd_create("truefuse"), "wb") as file:
+            file.write(code)
+            file.flush()
+            # The loader takes an equal path for the same library, and descriptors are reused. So vary the spelling.
+            spelling = "".join("./" if bit == "1" else "/" for bit in f"{next(_serials):b}")
+            try:
+                self._library = ctypes.CDLL(f"/proc/self/fd/{spelling}{file.fileno()}")
+            except OSError as error:
+                raise EngineFileError(f"the engine's code cannot be loaded: {error}") from None
+        weakref.finalize(self, _ctypes.dlclose, self._library._handle).atexit = False
+
+    def address(self, name: str) -> int:
+        try:
+            return ctypes.cast(self._library[name], ctypes.c_void_p).value or 0
+        except AttributeError:
+            raise EngineFileError(f"the engine's code has no function {name!r}") from None
+
+
+def _load(code: bytes) -> _Library:
+    digest = hashlib.sha256(code).digest()
+    return _libraries.get(digest) or _libraries.setdefault(digest, _Library(code, digest))
+
+
+def _aligned(size: int) -> int:
+    return -(-size // CACHE_LINE) * CACHE_LINE
+
+
+def _on_cache_line(weight: np.ndarray) -> tuple[object, int]:
+    """An owner and an address for the weight. Vector loads that straddle two lines run at half speed."""
+    weight = np.ascontiguousarray(weight)
+    if weight.ctypes.data % CACHE_LINE == 0:
+        return weight, weight.ctypes.data
+    copy = HostMemory(weight.nbytes)
+    ctypes.memmove(copy.pointer, weight.ctypes.data, weight.nbytes)
+    return copy, copy.pointer

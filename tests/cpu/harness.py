@@ -1,0 +1,61 @@
+"""Builds small graphs for one instruction set and compares them with the NumPy interpreter."""
+
+import numpy as np
+import pytest
+
+from truefuse.backends.base import Options
+from truefuse.backends.cpu import CpuBackend
+from truefuse.build.lower import lower, pack_weights
+from truefuse.engine import Engine
+from truefuse.engine.isa import ISAS, host_features
+from truefuse.ir import DType, Tracer, interpret, primitives
+
+RUNNABLE = [name for name, isa in ISAS.items() if host_features().issuperset(isa.features)]
+each_isa = pytest.mark.parametrize("arch", RUNNABLE)
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def trace(function, inputs, weights=(), shapes=None):
+    """The graph of `function(*inputs, *weights)`, and its parameters."""
+    parameters = {f"w{i}": weight for i, weight in enumerate(weights)}
+    with Tracer() as tracer:
+        shapes = shapes or [x.shape for x in inputs]
+        values = [tracer.input(f"x{i}", DType.of(x.dtype), shape) for i, (x, shape) in enumerate(zip(inputs, shapes))]
+        values += [primitives.parameter(name, DType.of(w.dtype), w.shape) for name, w in parameters.items()]
+        results = function(*values)
+        return tracer.finish(results if isinstance(results, list | tuple) else [results]), parameters
+
+
+def build(graph, parameters=None, arch=None):
+    lowered = lower(graph, CpuBackend(arch), Options())
+    return Engine(lowered.plan, pack_weights(lowered.folding, parameters or {}))
+
+
+def run(engine, inputs):
+    return list(engine.run(list(inputs)).values())
+
+
+def assert_agrees(engine, graph, parameters, inputs, tolerance=2e-6):
+    """Floats may differ by `tolerance` times the largest finite value; all else must be equal."""
+    for position, (got, wanted) in enumerate(
+        zip(run(engine, inputs), interpret(graph, inputs, parameters), strict=True)
+    ):
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+        if DType.of(got.dtype).is_float:
+            got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, err_msg=f"output {position}")
+        else:
+            np.testing.assert_array_equal(got, wanted, err_msg=f"output {position}")
+
+
+def check(function, inputs, weights=(), arch=None, tolerance=2e-6, uses=None):
+    """Builds and compares. `uses` is the start of the name of a kernel that the engine must have."""
+    graph, parameters = trace(function, inputs, weights)
+    engine = build(graph, parameters, arch)
+    assert uses is None or any(kernel.entry.startswith(uses) for kernel in engine.plan.kernels), engine.source
+    assert_agrees(engine, graph, parameters, inputs, tolerance)
+    return engine
