@@ -7,6 +7,7 @@ Values never promote: `cast` operands to one dtype first. Python numbers and sym
 from truefuse.ir import DType as DType
 from truefuse.ir import Value as Value
 from truefuse.ops.activation import *
+from truefuse.ops.contraction import *
 from truefuse.ops.control import *
 from truefuse.ops.convolution import *
 from truefuse.ops.creation import *

@@ -1,0 +1,48 @@
+"""Embedding tables."""
+
+from __future__ import annotations
+
+from truefuse import ops
+from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten.registry import converts
+from truefuse.ir import DType, Value
+
+_BAG_MODES = {0: "sum", 1: "mean", 2: "max"}
+
+
+@converts("embedding")
+def embedding(weight: Value, indices: Value, *_gradient_settings: object) -> Value:
+    return ops.take(weight, indices, negative=False)
+
+
+@converts("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    weight: Value,
+    indices: Value,
+    offsets: Value,
+    _scale_gradient: bool,
+    mode: int,
+    _sparse: bool,
+    sample_weights: Value | None,
+    includes_end: bool,
+    padding_index: int | None = None,
+) -> list[Value | None]:
+    if mode not in _BAG_MODES or indices.ndim != 1:
+        raise UnsupportedError(f"bags need a vector of indices and a known mode, not {indices} and mode {mode}")
+    rows = ops.widen(embedding(weight, indices))
+    if sample_weights is not None:
+        rows = rows * ops.expand_dims(ops.widen(sample_weights), 1)
+    # A row whose bag is out of range is dropped by the scatter.
+    bags = ops.searchsorted(ops.cast(offsets, DType.I64), ops.arange(indices.size), right=True) - 1
+    if padding_index is not None:
+        bags = ops.where(ops.equal(indices, padding_index), -1, bags)
+    shape = (offsets.size - includes_end, weight.shape[1])
+    counts = ops.scatter(ops.zeros(shape[:1], rows.dtype), [bags], ops.full((), 1, rows.dtype), "add")
+    counts, at = ops.expand_dims(counts, 1), [ops.expand_dims(bags, 1), ops.positions(rows.shape, 1)]
+    if _BAG_MODES[mode] == "max":
+        pooled = ops.where(counts > 0, ops.scatter(ops.full(shape, rows.dtype.lowest, rows.dtype), at, rows, "max"), 0)
+    else:
+        pooled = ops.scatter(ops.zeros(shape, rows.dtype), at, rows, "add")
+    if _BAG_MODES[mode] == "mean":
+        pooled = pooled / ops.maximum(counts, 1)
+    return [ops.cast(pooled, weight.dtype), None, None, None]

@@ -1,0 +1,72 @@
+"""Recurrent layers and cells."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from truefuse import ops
+from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten.registry import converts
+from truefuse.ir import Value
+
+Layer = Callable[..., Sequence[Value]]
+_MKLDNN_LSTM = 2
+
+
+def _register(name: str, layer: Layer) -> None:
+    @converts(f"{name}.input")
+    def network(
+        x: Value,
+        initial: Value | Sequence[Value],
+        parameters: Sequence[Value],
+        has_biases: bool,
+        depth: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> list[Value]:
+        directions, finals = 1 + bidirectional, []
+        each = len(parameters) // (depth * directions)
+        x = ops.swapaxes(x, 0, 1) if batch_first else x
+        for level in range(depth):
+            x = ops.dropout(x, dropout)[0] if level and train and dropout else x
+            outputs = []
+            for direction in range(directions):
+                slot = level * directions + direction
+                own, count = parameters[slot * each : (slot + 1) * each], 4 if has_biases else 2
+                state = [ops.select(part, 0, slot) for part in _parts(initial)]
+                extra = {"projection": own[count]} if each > count else {}
+                output, *final = layer(x, *state, ops.CellWeights(*own[:count]), reverse=bool(direction), **extra)
+                outputs.append(output)
+                finals.append(final)
+            x = ops.concat(outputs, -1)
+        return [ops.swapaxes(x, 0, 1) if batch_first else x, *map(ops.stack, zip(*finals))]
+
+    @converts(f"{name}_cell")
+    def cell(x: Value, state: Value | Sequence[Value], *weights: Any) -> Value | Sequence[Value]:
+        _, *final = layer(ops.expand_dims(x, 0), *_parts(state), ops.CellWeights(*weights))
+        return final[0] if isinstance(state, Value) else final
+
+
+_register("lstm", ops.lstm)
+_register("gru", ops.gru)
+_register("rnn_tanh", ops.rnn)
+_register("rnn_relu", functools.partial(ops.rnn, activation=ops.relu))
+
+
+@converts("mkldnn_rnn_layer")
+def mkldnn_layer(x: Value, *arguments: Any) -> list[Value | None]:
+    """What a decomposition on the CPU makes of one direction of one LSTM layer. Its input is always time first."""
+    *weights, h, c, reverse, batch_sizes, mode, width, _, has_biases = arguments[:12]
+    if mode != _MKLDNN_LSTM or batch_sizes:
+        raise UnsupportedError("only LSTM layers over padded sequences are converted")
+    state = [ops.reshape(part, (x.shape[1], width)) for part in (h, c)]
+    output, *final = ops.lstm(x, *state, ops.CellWeights(*weights[: 4 if has_biases else 2]), reverse=reverse)
+    return [output, *(ops.reshape(new, old.shape) for new, old in zip(final, (h, c))), None]
+
+
+def _parts(state: Value | Sequence[Value]) -> Sequence[Value]:
+    return [state] if isinstance(state, Value) else state
