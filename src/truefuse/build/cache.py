@@ -38,7 +38,7 @@ class DiskCache:
 
 def engine_key(graph: Graph, target: Target, *settings: object) -> str:
     """What decides an engine's code. `settings` are whatever else does, and count by their `repr`."""
-    return content_key(_compiler_version(), graph_hash(graph), repr(target), *map(repr, settings))
+    return content_key(compiler_version(), graph_hash(graph), repr(target), *map(repr, settings))
 
 
 def save_engine(cache: BlobStore, key: str, engine: Engine) -> None:
@@ -66,7 +66,7 @@ def load_engine(
 
 
 @functools.cache
-def _compiler_version() -> str:
+def compiler_version() -> str:
     """Covers the source itself, because an install from git changes without a new version number."""
     root = Path(truefuse.__file__).parent
     files = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".c", ".h"))

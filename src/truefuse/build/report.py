@@ -7,11 +7,13 @@ import json
 import os
 import types
 import typing
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from truefuse.engine import Profile
 from truefuse.errors import EngineFileError
 from truefuse.verify.results import Verification
 
@@ -61,6 +63,15 @@ class EngineReport:
     kept_in_float32: list[NodeNote] = field(default_factory=list)
     verification: Verification = field(default_factory=Verification)
     seconds: dict[str, float] = field(default_factory=dict)
+
+    def add_profile(self, profile: Profile) -> None:
+        """Takes each launch's time from `Engine.profile`. Those in a branch that was not taken get none."""
+        times: dict[tuple[str, tuple[str, ...]], deque[float]] = defaultdict(deque)
+        for row in profile.kernels:
+            times[row.kernel, row.sources].append(row.seconds)
+        for launch in self.launches:
+            found = times[launch.kernel, tuple(launch.nodes)]
+            launch.seconds = found.popleft() if found else None
 
     def __str__(self) -> str:
         marks = ", untuned" * (not self.tuned) + ", from the cache" * self.cached
@@ -148,7 +159,7 @@ class Report:
             data = json.loads(text)
             if data["format"] > FORMAT:
                 raise EngineFileError("the report was written by a newer truefuse; upgrade to read it")
-            return _restore(Report, data)
+            return restore(Report, data)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise EngineFileError(f"this is not a truefuse report: {error!r}") from None
 
@@ -170,11 +181,11 @@ class Report:
         return "\n".join(lines)
 
 
-def _restore(kind: Any, data: Any) -> Any:
+def restore(kind: Any, data: Any) -> Any:
     """The inverse of `dataclasses.asdict`. Fields that `data` lacks take their defaults."""
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         hints: Mapping[str, Any] = typing.get_type_hints(kind)
-        return kind(**{name: _restore(hints[name], value) for name, value in data.items() if name in hints})
+        return kind(**{name: restore(hints[name], value) for name, value in data.items() if name in hints})
     if isinstance(kind, types.GenericAlias) and typing.get_origin(kind) is list:
-        return [_restore(typing.get_args(kind)[0], item) for item in data]
+        return [restore(typing.get_args(kind)[0], item) for item in data]
     return data

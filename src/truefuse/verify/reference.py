@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,6 +56,10 @@ class Reference:
         """One for each node of the model, in order."""
         return ()
 
+    def source_of(self, label: str) -> Source | None:
+        """The node that makes the tensor with this name."""
+        return None
+
     def check_boundary(self, engine: Engine, inputs: Feed) -> Fault | None:
         """How a call of `engine` differs from the model's in what values cannot show: strides, aliasing, mutation."""
         return None
@@ -73,6 +78,17 @@ class Reference:
 
     def dtype(self, tensor: Tensor) -> DType:
         return DType.of(tensor.dtype)
+
+
+def try_run(
+    reference: Reference, inputs: Feed, *, precise: bool = False, tap: Tap | None = None
+) -> Sequence[Tensor] | None:
+    """The outputs, or None if the model cannot be run that way."""
+    try:
+        return reference.run(inputs, precise=precise, tap=tap)
+    except Exception as error:
+        logging.getLogger(__name__).debug("%s could not be run: %r", reference.name, error)
+        return None
 
 
 @dataclass(frozen=True)
@@ -115,3 +131,5 @@ class Fault:
     """All the nodes that were computed together with `source`."""
     tensors: Feed = field(default_factory=dict, repr=False, compare=False)
     """What those nodes were fed, by label."""
+    trial: Trial | None = field(default=None, repr=False, compare=False)
+    """The model that `tensors` belong to, if the node was checked by itself."""

@@ -1,0 +1,212 @@
+"""The one way from an imported graph to a checked engine: choose precision, lower, compile, check, cache."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import resource
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from truefuse.backends import backend_for
+from truefuse.backends.base import Options
+from truefuse.build import cache
+from truefuse.build.lower import lower, pack_weights
+from truefuse.build.progress import progress_bar
+from truefuse.build.report import EngineReport, Report, restore
+from truefuse.build.settings import Settings
+from truefuse.build.summary import summarise
+from truefuse.engine import Engine, Portable
+from truefuse.errors import InputError
+from truefuse.ir import Graph, Op
+from truefuse.verify.conversions import check_conversions
+from truefuse.verify.failure import verification_error
+from truefuse.verify.probes import invent
+from truefuse.verify.reference import Fault, Feed, Reference
+from truefuse.verify.results import Verification
+from truefuse.verify.subject import Subject
+from truefuse.verify.whole import check_engine, trace_errors
+
+# The report's plot and profile cost about four more runs, which only a large model on a CPU would notice.
+_MOST_FLOPS_TO_OBSERVE = {"cpu": 3e10, "cuda": 1e13}
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a frontend imported. `examples` are checked, and they and `calibration` guide mixed precision."""
+
+    graph: Graph
+    parameters: Feed
+    reference: Reference | None = None
+    examples: Sequence[Feed] = ()
+    calibration: Sequence[Feed] = ()
+    name: str = "engine"
+
+
+@dataclass(frozen=True)
+class Built:
+    """`folding` computes the engine's weights from the parameters."""
+
+    engine: Engine
+    folding: Graph
+    report: Report
+
+
+def build(model: Model, settings: Settings) -> Built:
+    """Raises `VerificationError` rather than give an engine that differs from `model.reference`."""
+    with progress_bar(not settings.debug) as progress:
+        return _Build(model, settings, progress).run()
+
+
+def refit(engine: Engine, folding: Graph, parameters: Feed) -> Engine:
+    """The same code with other weights."""
+    for node in folding.walk():
+        if node.op is Op.PARAMETER:
+            name, wanted = node["name"], node.output
+            if name not in parameters:
+                raise InputError(f"the new weights lack {name!r}, which the engine was built with")
+            array = np.asarray(parameters[name])
+            if (array.dtype, array.shape) != (wanted.dtype.numpy, wanted.shape):
+                raise InputError(f"the weight {name!r} is {array.dtype}{list(array.shape)}, but was built as {wanted}")
+    portable = engine.portable and Portable(engine.portable.graph, parameters, folding)
+    weights = pack_weights(folding, parameters)
+    return Engine(engine.plan, weights, engine.device_index, metadata=engine.metadata, portable=portable)
+
+
+class _Build:
+    def __init__(self, model: Model, settings: Settings, progress: Callable[[str, int, int], None]) -> None:
+        self.model, self.settings, self.progress = model, settings, progress
+        self.backend = backend_for(settings.device, arch=settings.arch, device_index=settings.device_index)
+        self.tf32 = settings.tf32 and settings.device == "cuda"
+        self.seconds: dict[str, float] = {}
+        self.results = Verification(skipped=self._reason_not_to_verify())
+        self.reference = None if self.results.skipped else model.reference
+
+    def run(self) -> Built:
+        self._show(f"building {self.model.name} for {self.settings.device} ({self.backend.target.arch})")
+        self._show("imported graph", self.model.graph)
+        if self.reference and self.settings.verify and self.settings.verify.conversions:
+            with self._stage("verify", "checking conversions"):
+                self._raise(check_conversions(self.reference, self.results, cache.compiler_version()))
+        graph = self.model.graph
+        cached = self._from_cache(graph)
+        engine = cached or self._compile(graph)
+        report = summarise(self.model.name, engine)
+        if self.results.passed and not cached:
+            self._observe(engine, report)
+        if not cached:
+            self._store(graph, engine)
+        self.results.seconds = self.seconds.get("verify", 0.0)
+        report.cached, report.verification, report.seconds = cached is not None, self.results, self.seconds
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        self._show("generated code", engine.source)
+        self._show("result", f"{report}\n  peak memory of this process: {peak:.0f} MiB")
+        assert engine.portable is not None
+        return Built(engine, engine.portable.folding, Report([report]))
+
+    def _reason_not_to_verify(self) -> str:
+        if self.settings.verify is None:
+            return "verification was turned off"
+        if self.settings.arch is not None:
+            return f"it was built for {self.settings.arch} without running on it"
+        return "" if self.model.reference else "there is no source model to compare it with"
+
+    def _compile(self, graph: Graph) -> Engine:
+        model, settings, passes = self.model, self.settings, list[tuple[str, Graph]]()
+
+        def on_pass(name: str, result: Graph) -> None:
+            passes.append((name, result))
+            self._show(f"after {name}", result)
+
+        options = Options(
+            tf32=settings.tf32,
+            effort=settings.effort,
+            timing_repeats=settings.timing_repeats,
+            timing_cache=settings.timing_cache,
+            device_index=settings.device_index,
+            progress=self.progress,
+        )
+        with self._stage("compile", "optimising"):
+            lowered = lower(graph, self.backend, options, on_pass)
+        with self._stage("weights", "packing weights"):
+            weights = pack_weights(lowered.folding, model.parameters)
+            portable = Portable(graph, model.parameters, lowered.folding)
+        engine = Engine(lowered.plan, weights, settings.device_index, metadata={"verified": False}, portable=portable)
+        self.subject = Subject(
+            engine, model.graph, graph, model.parameters, self.tf32, passes, lowered.buffers, lowered.written
+        )
+        if self.reference and settings.verify:
+            with self._stage("verify", "checking the engine"):
+                self._raise(check_engine(self.subject, self.reference, model.examples, settings.verify, self.results))
+            self.results.reference = self.reference.name
+            self.results.passed = any(attempt.outcome != "skipped" for attempt in self.results.attempts)
+            if not self.results.passed:
+                self.results.skipped = self.results.attempts[0].note
+                warnings.warn(f"{model.name} was not verified: {self.results.skipped}", stacklevel=2)
+        engine.metadata["verified"] = self.results.passed
+        return engine
+
+    def _observe(self, engine: Engine, report: EngineReport) -> None:
+        """Adds the error along the graph, and the time of each kernel, to the report."""
+        flops = sum(launch.flops for launch in report.launches)
+        if self.results.attempts[0].outcome == "skipped" or flops > _MOST_FLOPS_TO_OBSERVE[self.settings.device]:
+            return
+        assert self.reference is not None
+        inputs = self.model.examples[0] if self.model.examples else invent(self.model.graph)
+        with self._stage("verify", "measuring each kernel"):
+            if len(report.launches) > 1:
+                self.results.trace = trace_errors(self.subject, self.reference, inputs)
+            report.add_profile(engine.profile(inputs, repeats=1 if self.settings.device == "cpu" else 3))
+
+    def _key(self, graph: Graph) -> str:
+        settings = self.settings
+        checks = settings.verify and self.reference and dataclasses.replace(settings.verify, inputs=())
+        return cache.engine_key(graph, self.backend.target, self.tf32, settings.effort, settings.arch, checks)
+
+    def _from_cache(self, graph: Graph) -> Engine | None:
+        """The code was checked when it was built. What is new is the weights, which the examples are enough for."""
+        model, settings = self.model, self.settings
+        if settings.cache is None or not settings.read_cache:
+            return None
+        with self._stage("weights", "reading the cache"):
+            engine = cache.load_engine(settings.cache, self._key(graph), model.parameters, settings.device_index)
+        if engine is None or not (self.reference and settings.verify):
+            return engine
+        earlier = restore(Verification, engine.metadata.pop("verification", {}))
+        if not earlier.passed:
+            return None
+        subject, again = Subject(engine, model.graph, graph, model.parameters, self.tf32, (), {}, {}), Verification()
+        examples_only = dataclasses.replace(settings.verify, generated=False)
+        with self._stage("verify", "checking the engine"):
+            if check_engine(subject, self.reference, model.examples, examples_only, again):
+                return None
+        fresh = {attempt.inputs for attempt in again.attempts}
+        attempts = again.attempts + [attempt for attempt in earlier.attempts if attempt.inputs not in fresh]
+        self.results = dataclasses.replace(earlier, attempts=attempts, trace=[])
+        return engine
+
+    def _store(self, graph: Graph, engine: Engine) -> None:
+        if self.settings.cache is not None and self.settings.write_cache:
+            checks = {"verification": dataclasses.asdict(self.results)} if self.reference else {}
+            entry = Engine(engine.plan, (), metadata={**engine.metadata, **checks}, portable=engine.portable)
+            cache.save_engine(self.settings.cache, self._key(graph), entry)
+
+    def _raise(self, fault: Fault | None) -> None:
+        if fault:
+            assert self.reference is not None
+            raise verification_error(fault, self.reference)
+
+    @contextlib.contextmanager
+    def _stage(self, name: str, description: str) -> Iterator[None]:
+        self.progress(description, 0, 1)
+        start = time.perf_counter()
+        yield
+        self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def _show(self, title: str, body: object = None) -> None:
+        if self.settings.debug:
+            print(f"truefuse: {title}" + ("" if body is None else f"\n{body}"), flush=True)

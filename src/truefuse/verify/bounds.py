@@ -1,0 +1,259 @@
+"""Recomputes part of a graph, along with how far rounding alone could move each element.
+
+That radius is what tells a fault from a comparison, a `floor` or a sort that fell the other way: such an operation is
+undecided exactly where its operands lie within their radii of the point at which it jumps.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from truefuse.ir import DType, Graph, Node, Op, Value, Var, scalar
+from truefuse.ir.interpreter import Interpreter
+from truefuse.verify.reference import Feed
+
+_EPSILON = {DType.F64: 2.0**-50, DType.F32: 2.0**-21, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}
+"""The relative error of one operation: the last digit, or four times that where devices use approximations."""
+
+_EXACT = frozenset({"neg", "abs", "max", "min", "where", "floor", "ceil", "trunc", "round", "bitcast"})
+_PIECEWISE_MONOTONIC = frozenset({"add", "sub", "mul", "neg", "abs", "max", "min"})
+MOVES = frozenset({Op.RESHAPE, Op.TRANSPOSE, Op.VIEW, Op.CONCAT})
+
+
+@dataclass(frozen=True)
+class Bounded:
+    """An array and the radius of each element. None stands for an exact array."""
+
+    array: np.ndarray
+    radius: np.ndarray | None = None
+
+    @property
+    def real(self) -> np.ndarray:
+        return scalar.cast(self.array, DType.F64)
+
+    @property
+    def reach(self) -> np.ndarray:
+        return np.broadcast_to(0.0, self.array.shape) if self.radius is None else self.radius
+
+
+def cone(targets: Iterable[Value], known: Mapping[Value, Any]) -> list[Node]:
+    """The nodes that compute `targets` from `known` values, in order. A target is computed even if it is known."""
+    seen: set[Node] = set()
+    pending = [value.node for value in targets if value.node.op is not Op.INPUT]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += (value.node for value in node.inputs if value not in known)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+@dataclass(frozen=True)
+class Recomputer:
+    """`ties` leaves the order of equal keys in a sort undecided, as frameworks do."""
+
+    parameters: Feed
+    symbols: Mapping[Var, int]
+    tf32: bool
+    ties: bool = False
+
+    def __call__(
+        self,
+        targets: Sequence[Value],
+        known: Mapping[Value, np.ndarray],
+        bounded: bool = True,
+        hosts: Graph | None = None,
+    ) -> dict[Value, Bounded]:
+        """Every value between `known` and `targets`. Sizes that are not known yet are read as in the graph `hosts`."""
+        nodes = cone(targets, known)
+        if hosts is not None and nodes:
+            readers = [x for x in hosts.nodes if x.op is Op.READ_SIZE and x.serial < nodes[-1].serial]
+            needed = cone([x.inputs[0] for x in readers], known)
+            nodes = sorted({*nodes, *readers, *needed}, key=lambda node: node.serial)
+        machine = Interpreter(self.parameters, dict(self.symbols))
+        found = {value: Bounded(known[value]) for value in targets if value.node.op is Op.INPUT}
+        with np.errstate(all="ignore"):
+            for node in nodes:
+                operands = [Bounded(known[x]) if x in known else found[x] for x in node.inputs]
+                for value, array in zip(node.outputs, machine.run(node, [x.array for x in operands])):
+                    radius = self._radius(machine, node, operands, Bounded(array)) if bounded and array.size else None
+                    if radius is not None:
+                        radius = np.broadcast_to(np.where(np.isnan(radius), np.inf, radius), array.shape)
+                    found[value] = Bounded(array, radius)
+        return found
+
+    def _radius(self, machine: Interpreter, node: Node, operands: list[Bounded], result: Bounded) -> Any:
+        dtype = DType.of(result.array.dtype)
+        exact = all(x.radius is None for x in operands)
+        if node.op is Op.ELEMENTWISE:
+            moved = None if exact else _elementwise(node, operands, result)
+            return _add(moved, _rounding(node, result))
+        if node.op is Op.ARGSORT:
+            return None if exact and not self.ties else _undecided_places(node, operands[0], result)
+        if node.op in (Op.MATMUL, Op.CONV) and dtype.is_float:
+            return self._contraction(machine, node, *operands, result)
+        if node.op is Op.ATTENTION:
+            return self._attention(machine, node, *operands)
+        if node.op in (Op.REDUCE, Op.SCAN):
+            return _accumulation(machine, node, operands[0], result)
+        if node.op is Op.SCATTER:
+            return _scatter(machine, node, operands, result)
+        if exact or node.op in (Op.IF, Op.LOOP):
+            return None
+        if node.op in MOVES:
+            return _on_reals(machine, node, [x.reach for x in operands])
+        if node.op is Op.GATHER:
+            x, *indices = operands
+            moved = _on_reals(machine, node, [x.reach, *(index.array for index in indices)])
+            undecided = sum(index.reach for index in indices) > 0
+            return np.where(undecided, 2 * np.max(abs(x.real)) + abs(result.real), moved)
+        return np.array(np.inf)
+
+    def _operand_error(self, node: Node) -> float:
+        dtype = node.inputs[0].dtype
+        return _EPSILON[DType.F16 if self.tf32 and dtype is DType.F32 else dtype]
+
+    def _contraction(self, machine: Interpreter, node: Node, a: Bounded, b: Bounded, result: Bounded) -> Any:
+        # Rounding errors add up as a random walk. The worst case would grow with every layer until it excused anything.
+        def walk(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+            return np.sqrt(_on_reals(machine, node, [x * x, y * y]))
+
+        depth = a.array.shape[-1] if node.op is Op.MATMUL else math.prod(b.array.shape[1:])
+        error = 2 * self._operand_error(node) + _EPSILON[node.output.dtype] * math.sqrt(depth)
+        radius = error * (2 * walk(a.real, b.real) + abs(result.real))
+        radius = _add(radius, None if a.radius is None else 2 * walk(a.radius, b.real))
+        return _add(radius, None if b.radius is None else 2 * walk(a.real, b.radius))
+
+    def _attention(self, machine: Interpreter, node: Node, q: Bounded, k: Bounded, v: Bounded, *bias: Bounded) -> Any:
+        error = self._operand_error(node)
+        moved_q, moved_k = (x.reach + 2 * error * abs(x.real) for x in (q, k))
+        shift = np.square(moved_q) @ np.square(k.real).swapaxes(-1, -2)
+        shift = np.sqrt(shift + np.square(q.real) @ np.square(moved_k).swapaxes(-1, -2)) * abs(node["scale"])
+        for x in bias:
+            # A masked score has no weight, however uncertain it is.
+            shift = shift + np.where(x.real > x.real.max(-1, keepdims=True) - 100, x.reach, 0)
+        weighed = [
+            _on_reals(machine, node, [q.real, k.real, values, *(x.real for x in bias)])
+            for values in (abs(v.real), v.reach)
+        ]
+        return weighed[0] * 2 * (shift.max(-1, keepdims=True) + error) + weighed[1]
+
+
+def _add(a: Any, b: Any) -> Any:
+    return b if a is None else a if b is None else a + b
+
+
+def _on_reals(machine: Interpreter, node: Node, operands: Sequence[np.ndarray], **changes: Any) -> np.ndarray:
+    """Runs `node` with a float64 result, and with zero for whatever it would fill in."""
+    attrs = {**node.attrs, **changes, "fill": None if node.attrs.get("fill") is None else 0}
+    return machine.run(Node(node.op, node.inputs, attrs, [(DType.F64, node.output.shape)]), operands)[0]
+
+
+def _rounding(node: Node, result: Bounded) -> Any:
+    fn, dtype = node["fn"], node.output.dtype
+    if not dtype.is_float or fn in _EXACT:
+        return None
+    if fn == "cast" and node.inputs[0].dtype.itemsize < dtype.itemsize:
+        return None
+    size = np.nan_to_num(abs(result.real), posinf=0)
+    # Approximations of these functions are accurate in absolute terms, even where the result is near zero.
+    absolute = fn in ("log", "log2", "sin", "cos", "tan", "tanh", "erf", "lgamma")
+    return _EPSILON[dtype] * size + absolute * _EPSILON[dtype.wide]
+
+
+def _elementwise(node: Node, operands: list[Bounded], result: Bounded) -> Any:
+    fn, dtype = node["fn"], node.inputs[-1].dtype
+    if fn == "where":
+        condition, a, b = operands
+        either = abs(a.real - b.real) + a.reach + b.reach
+        return np.where(condition.reach > 0, either, np.where(condition.array, a.reach, b.reach))
+    reach = sum(x.reach for x in operands)
+    if fn == "cast":
+        x, to = operands[0].real, node.output.dtype
+        if to is DType.BOOL:
+            return ((abs(x) <= reach) & (reach > 0)) * 1.0
+        return reach if to.is_float else np.trunc(x + reach) - np.trunc(x - reach)
+    if fn != "bitcast" and scalar.SCALAR_OPS[fn].compares:
+        if node.inputs[0] is node.inputs[1]:
+            return None
+        gap = abs(operands[0].real - operands[1].real)
+        undecided = (gap <= reach) & (reach > 0)
+        # However the values round, the greatest of them equals their maximum.
+        return (undecided & (gap > 0) if _meets_own_extreme(node) else undecided) * 1.0
+    if dtype is DType.BOOL:
+        return np.minimum(reach, 1)
+    if fn == "bitcast" or not (dtype.is_float or fn in _PIECEWISE_MONOTONIC):
+        return np.where(reach > 0, np.inf, 0)
+    function = scalar.SCALAR_OPS[fn].numpy
+    centre, radius = function(*(x.real for x in operands)), np.array(0.0)
+    ends = [[x.real] if x.radius is None else [x.real - x.radius, x.real + x.radius] for x in operands]
+    for corner in itertools.product(*ends):
+        moved = function(*map(np.asarray, corner))
+        radius = np.maximum(radius, np.where(moved == centre, 0, abs(moved - centre)))
+    return np.where(reach > 0, radius, 0)
+
+
+def _meets_own_extreme(node: Node) -> bool:
+    for x, other in (node.inputs, node.inputs[::-1]):
+        while other.node.op in (Op.VIEW, Op.RESHAPE):
+            other = other.node.inputs[0]
+        if other.node.op is Op.REDUCE and other.node["combine"] in ("max", "min") and other.node.inputs[0] is x:
+            return True
+    return False
+
+
+def _accumulation(machine: Interpreter, node: Node, x: Bounded, result: Bounded) -> Any:
+    combine, dtype = node["combine"], node.output.dtype
+
+    def over(array: np.ndarray, how: str = "add") -> np.ndarray:
+        return _on_reals(machine, node, [array], combine=how)
+
+    if combine in ("max", "min"):
+        if x.radius is None:
+            return None
+        return np.maximum(*(abs(over(x.real + sign * x.radius, combine) - result.real) for sign in (1, -1)))
+    if not dtype.is_float:
+        return None if x.radius is None else np.where(over(x.radius) > 0, np.inf, 0)
+    reach = x.reach + 2 * _EPSILON[dtype.wide] * abs(x.real)
+    own = _EPSILON[dtype] * abs(result.real)
+    if combine == "mul":
+        return over(abs(x.real) + reach, "mul") - abs(result.real) + 2 * own
+    if combine == "spread":
+        return over(reach * (2 * abs(x.real - x.real.mean(node["axes"], keepdims=True)) + reach)) + 4 * own
+    return over(reach) + own
+
+
+def _scatter(machine: Interpreter, node: Node, operands: list[Bounded], result: Bounded) -> Any:
+    x, updates, *indices = operands
+    if any(index.reach.any() for index in indices):
+        return np.array(np.inf)
+
+    def landed(start: float, values: np.ndarray, how: str) -> np.ndarray:
+        base = np.full(x.array.shape, start)
+        return _on_reals(machine, node, [base, values, *(index.array for index in indices)], combine=how)
+
+    radius = x.reach + landed(0.0, updates.reach, "add")
+    if node["combine"] == "set":
+        # Any one of several updates to a position may win.
+        return radius + np.maximum(landed(-np.inf, updates.real, "max") - landed(np.inf, updates.real, "min"), 0)
+    if node.output.dtype.is_float:
+        size = abs(result.real) + landed(0.0, abs(updates.real), "add")
+        return radius + 2 * _EPSILON[node.output.dtype] * size
+    return radius
+
+
+def _undecided_places(node: Node, keys: Bounded, result: Bounded) -> Any:
+    """Places in a sort whose key cannot be told from the one before or after it."""
+    real, reach = (np.moveaxis(x, node["axis"], -1) for x in (keys.real, keys.reach))
+    order = np.argsort(real, -1)[..., :: -1 if node["descending"] else 1]
+    real, reach = (np.take_along_axis(x, order, -1) for x in (real, reach))
+    close = ~(abs(np.diff(real)) > reach[..., 1:] + reach[..., :-1])
+    edge = np.zeros((*close.shape[:-1], 1), bool)
+    undecided = np.concatenate([edge, close], -1) | np.concatenate([close, edge], -1)
+    kept = undecided[..., : result.array.shape[node["axis"]]]
+    return np.moveaxis(kept, -1, node["axis"]) * float(real.shape[-1])

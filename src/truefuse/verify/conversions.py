@@ -1,0 +1,138 @@
+"""Level 1: each distinct conversion by itself, through the interpreter, on inputs that tell its branches apart."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from truefuse.engine.store import Store, content_key
+from truefuse.errors import InputError
+from truefuse.ir import SEED, Graph, Node, Op, interpret, sym
+from truefuse.ir.serialize import graph_hash
+from truefuse.verify import draws
+from truefuse.verify.bounds import MOVES, Recomputer
+from truefuse.verify.compare import Tolerance, compare, floors_along
+from truefuse.verify.probes import Probe, revealing_probes, symbols_of
+from truefuse.verify.reference import Conversion, Fault, Reference, Trial, try_run
+from truefuse.verify.results import Verification
+
+_log = logging.getLogger(__name__)
+
+# In elements computed. A costly trial gets fewer probes, and a very costly built-in one is left to the whole engine.
+_CHEAP, _AFFORDABLE = 1 << 19, 1 << 23
+_DRAWS = 8192
+
+
+def check_conversions(reference: Reference, results: Verification, version: str) -> Fault | None:
+    """The first wrong conversion. Built-in ones that passed under this `version` of the compiler are not run again."""
+    passed, seen = Store("conversions", 1 << 24), set()
+    for conversion in reference.conversions():
+        if conversion.key in seen:
+            continue
+        seen.add(conversion.key)
+        for trial in conversion.trials():
+            key = content_key(version, conversion.key, graph_hash(trial.graph))
+            if conversion.builtin and passed.get(key) is not None:
+                break
+            work = sum(map(_work, trial.graph.walk()))
+            if conversion.builtin and work > _AFFORDABLE:
+                # What only moves elements has no branches, so varied inputs to the whole engine show all of it.
+                if all(node.op in MOVES for node in trial.graph.nodes):
+                    break
+                continue
+            ran, fault = _check(conversion, trial, 5 if work <= _CHEAP else 2)
+            if fault:
+                return fault
+            if ran:
+                if conversion.builtin:
+                    passed.put(key, b"")
+                break
+        else:
+            results.unchecked_conversions.append(str(conversion.source))
+            continue
+        results.conversions += 1
+    return None
+
+
+def _work(node: Node) -> int:
+    depth = node.inputs[0].shape[-1] if node.op is Op.MATMUL else 0
+    depth = sym.product(node.inputs[1].shape[1:]) if node.op is Op.CONV else depth
+    depth = 4 * node.inputs[1].shape[-2] if node.op is Op.ATTENTION else depth
+    return sum(sym.hint(value.size) for value in node.outputs) * (1 + sym.hint(depth) // 64)
+
+
+def _check(conversion: Conversion, trial: Trial, count: int) -> tuple[bool, Fault | None]:
+    """Whether any probe could be run, and what was wrong."""
+    ran = False
+    for first in itertools.islice(revealing_probes(trial.graph, trial.fixed), count):
+        for probe in first.and_fallbacks():
+            problems = list(itertools.islice(_opinions(trial, probe), 2))
+            if problems and all(problems):
+                problem = f"on {probe.name} that were generated for it, {problems[0]}"
+                return True, Fault("converter", problem, conversion.source, tensors=probe.inputs, trial=trial)
+            if problems:
+                ran = True
+                break
+        if ran and (SEED in trial.graph.input_names or not trial.graph.inputs):
+            break
+    return ran, None
+
+
+def _opinions(trial: Trial, probe: Probe) -> Iterator[str]:
+    """What each reference that can run the probe finds wrong, until one finds nothing."""
+    try:
+        got = _interpret(trial, probe, 0)
+    except InputError as error:
+        _log.debug("the converted node refuses %s: %s", probe.name, error)
+        return
+    reference: Reference | None = trial.reference
+    while reference is not None:
+        if (want := try_run(reference, probe.inputs)) is not None:
+            problem = _judge(dataclasses.replace(trial, reference=reference), probe, got, want)
+            yield problem
+            if not problem:
+                return
+        reference = reference.second_opinion() if reference is trial.reference else None
+
+
+def _interpret(trial: Trial, probe: Probe, seed: int) -> list[np.ndarray]:
+    return interpret(trial.graph, _operands(trial.graph, probe, seed), trial.parameters)
+
+
+def _operands(graph: Graph, probe: Probe, seed: int) -> list[np.ndarray]:
+    return [np.array(seed << 20, np.int64) if name == SEED else probe.inputs[name] for name in graph.input_names]
+
+
+def _judge(trial: Trial, probe: Probe, got: Sequence[np.ndarray], want: Sequence[object]) -> str:
+    graph, reference = trial.graph, trial.reference
+    if len(got) != len(want):
+        return f"it has {len(got)} results instead of {len(want)}"
+    floors, random = floors_along(graph, tf32=False), draws.unrepeatable(graph, ())
+    for position, (value, array, expected) in enumerate(zip(graph.outputs, got, map(reference.numpy, want))):
+        which = f"result {position}: " * (len(got) > 1)
+        if array.dtype != expected.dtype:
+            return f"{which}its dtype is {array.dtype} instead of {expected.dtype}"
+        if value in random:
+            calls = range(min(max(math.ceil(_DRAWS / max(array.size, 1)), 4), 128))
+            ours = [_interpret(trial, probe, seed)[position] for seed in calls]
+            theirs = [reference.numpy(reference.run(probe.inputs)[position]) for _ in calls]
+            # Where the parameters are out of range, the source refuses or gives NaN, and there is no distribution.
+            problem = "" if (expected != expected).any() else draws.compare_distributions(ours, theirs)
+        else:
+            tolerance = Tolerance(floors[value], lenient=True)
+            if problem := compare(which, array, expected, tolerance).problem:
+                precise = try_run(reference, probe.inputs, precise=True)
+                recompute = Recomputer(trial.parameters, symbols_of(graph, probe.inputs), tf32=False, ties=True)
+                slack = recompute([value], dict(zip(graph.inputs, _operands(graph, probe, 0))), hosts=graph)[
+                    value
+                ].radius
+                better = None if precise is None else reference.numpy(precise[position])
+                problem = compare(which, array, expected, tolerance, precise=better, slack=slack).problem
+        if problem:
+            return which + problem
+    return ""

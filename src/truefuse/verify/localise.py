@@ -1,0 +1,277 @@
+"""Level 3: finds the first tensor that is wrong given what the engine really computed before it, and what to blame.
+
+The source model is run with each tensor that the engine keeps in memory replaced by the engine's own, so errors cannot
+pile up. A tensor that still differs is recomputed by the interpreter, from the imported graph, from the graph after
+each pass, and kernel by kernel. Whichever is the first to leave the source's answer is at fault.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from truefuse.engine.plan import Launch
+from truefuse.errors import InputError
+from truefuse.ir import SEED, DType, Graph, Node, Op, Source, Value, scalar
+from truefuse.verify import draws
+from truefuse.verify.bounds import Bounded, Recomputer, cone
+from truefuse.verify.compare import CONTRACTIONS, Tolerance, Verdict, compare, floors_along, node_floor
+from truefuse.verify.probes import Probe, symbols_of
+from truefuse.verify.reference import Fault, Feed, Reference, Tap, Tensor, try_run
+from truefuse.verify.subject import FIXED_SEED, Recording, Stretch, Subject, labelled_values
+
+_ANCHORS = CONTRACTIONS | {Op.REDUCE, Op.SCAN, Op.ARGSORT, Op.SCATTER, Op.GATHER}
+
+
+@dataclass(frozen=True)
+class _Doubt:
+    """A tensor that differs from the source's. `key` is its label, or its position among the outputs."""
+
+    key: str | int
+    got: np.ndarray
+    want: np.ndarray | None
+    precise: np.ndarray | None
+    problem: str
+
+
+def known_values(graph: Graph, inputs: Feed, tensors: Feed) -> dict[Value, np.ndarray]:
+    """The values of `graph` that the inputs and the labelled `tensors` stand for."""
+    given = {**inputs, SEED: np.array(FIXED_SEED, np.int64)}
+    known = {value: given[name] for name, value in zip(graph.input_names, graph.inputs)}
+    for label, value in labelled_values(graph).items():
+        if label in tensors and value not in known:
+            known[value] = scalar.cast(tensors[label], value.dtype)
+    return known
+
+
+def engine_draws(subject: Subject, inputs: Feed, tensors: Feed) -> dict[str, np.ndarray]:
+    """What the engine's random operators give for `FIXED_SEED`, by label."""
+    graph = subject.imported
+    if not (values := draws.first_draws(graph)):
+        return {}
+    recompute = Recomputer(subject.parameters, symbols_of(graph, inputs), subject.tf32)
+    found = recompute(values, known_values(graph, inputs, tensors), bounded=False, hosts=graph)
+    return {label: found[value].array for value in values for label in value.labels}
+
+
+@dataclass
+class Localiser:
+    """`undecided` collects the nodes at which rounding made the engine decide otherwise than the source."""
+
+    subject: Subject
+    reference: Reference
+    probe: Probe
+    recording: Recording
+    undecided: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        subject, inputs, tensors = self.subject, self.probe.inputs, self.recording.tensors
+        symbols = {**symbols_of(subject.graph, inputs), **self.recording.symbols}
+        self._recompute = Recomputer(subject.parameters, symbols, subject.tf32)
+        self._drawn = engine_draws(subject, inputs, tensors)
+        types = labelled_values(subject.imported)
+        self._forced = {**self._drawn, **{name: scalar.cast(x, types[name].dtype) for name, x in tensors.items()}}
+        self._checked: set[tuple[int, Value]] = set()
+
+    def first_fault(self) -> Fault | None:
+        for doubt in self._doubts():
+            try:
+                fault = self._examine(doubt)
+            except InputError as error:
+                fault = Fault("engine", f"{doubt.problem}, and what it was computed from is invalid: {error}")
+            if fault:
+                return fault
+        return None
+
+    def _doubts(self) -> list[_Doubt]:
+        graph, reference = self.subject.graph, self.reference
+        got = dict[str | int, np.ndarray]([*self.recording.tensors.items(), *enumerate(self.recording.outputs)])
+        differing: dict[str | int, tuple[Tensor, Verdict]] = {}
+        reached: set[str] = set()
+        floors = floors_along(graph, self.subject.tf32, frozenset(self._known(graph)))
+
+        def judge(key: str | int, want: Tensor, precise: Tensor | None = None) -> Verdict:
+            tolerance = Tolerance(floors[_value(graph, self.subject.labelled, key)], lenient=self.probe.generated)
+            return compare(str(key), got[key], want, tolerance, precise=precise, arrays=reference)
+
+        def observe(key: str | int, want: Tensor) -> None:
+            reached.add(str(key))
+            if key in got and key not in self._drawn and (verdict := judge(key, want)).problem:
+                differing[key] = want, verdict
+
+        outputs = try_run(reference, self.probe.inputs, tap=Tap(self._forced.keys(), observe, self._forced))
+        if outputs is None:
+            # What the engine computed is no valid input to the rest of the model, so the interpreter judges it all.
+            rest = [key for key in got if key not in reached]
+            pending = [key for key in got if key in differing or key in rest]
+            return [self._doubt(key, got[key], differing.get(key), None) for key in pending]
+        random = draws.unrepeatable(graph, reached)
+        for position, want in enumerate(outputs):
+            observe(position, want)
+        precise: dict[str | int, Tensor] = {}
+        if differing:
+            tap = Tap([key for key in differing if isinstance(key, str)], precise.__setitem__, self._forced)
+            precise.update(enumerate(try_run(reference, self.probe.inputs, precise=True, tap=tap) or ()))
+        doubts = []
+        for key, array in got.items():
+            if key in self._drawn or _value(graph, self.subject.labelled, key) in random:
+                doubts.append(self._doubt(key, array, None, None))
+            elif key in differing:
+                verdict = judge(key, differing[key][0], precise[key]) if key in precise else differing[key][1]
+                if verdict.problem or verdict.loose:
+                    doubts.append(self._doubt(key, array, differing[key], precise.get(key)))
+        return doubts
+
+    def _doubt(self, key: str | int, got: np.ndarray, found: tuple[Tensor, Verdict] | None, precise: Tensor) -> _Doubt:
+        want, better = (None if x is None else self.reference.numpy(x) for x in (found and found[0], precise))
+        return _Doubt(key, got, want, better, found[1].problem if found else "")
+
+    def _known(self, graph: Graph) -> dict[Value, np.ndarray]:
+        return known_values(graph, self.probe.inputs, self.recording.tensors)
+
+    def _meaning(self, graph: Graph, key: str | int, ties: bool = False) -> tuple[Value, dict[Value, Bounded]]:
+        """The value for `key`, and all that leads to it from the engine's tensors, recomputed."""
+        known = self._known(graph)
+        target = _value(graph, labelled_values(graph), key)
+        return target, dataclasses.replace(self._recompute, ties=ties)([target], known)
+
+    def _differs(self, got: np.ndarray, found: Mapping[Value, Bounded], target: Value) -> str:
+        floor = max(node_floor(value.node, self.subject.tf32) for value in found)
+        want = found[target]
+        return compare("", got, want.array, Tolerance(floor, lenient=self.probe.generated), slack=want.radius).problem
+
+    def _source_differs(self, doubt: _Doubt, found: Mapping[Value, Bounded], target: Value) -> str:
+        if doubt.want is None:
+            return ""
+        meant = found[target]
+        if meant.array.shape != doubt.want.shape and _decisions(found):
+            return ""  # a size that depends on data
+        floor = max(node_floor(value.node, self.subject.tf32) for value in found)
+        tolerance = Tolerance(floor, lenient=self.probe.generated)
+        return compare("", meant.array, doubt.want, tolerance, precise=doubt.precise, slack=meant.radius).problem
+
+    def _examine(self, doubt: _Doubt) -> Fault | None:
+        subject = self.subject
+        target, found = self._meaning(subject.graph, doubt.key, ties=True)
+        sources = _sources(value.node for value in found)
+        fault = self._wrong_kernel(set(sources))
+        if not fault and self._source_differs(doubt, found, target):
+            fault = self._wrong_conversion(doubt)
+        if not fault:
+            strict = self._meaning(subject.graph, doubt.key)[1] if _sorts(found) else found
+            if problem := self._differs(doubt.got, strict, target):
+                fault = self._wrong_pass(doubt, strict) or self._wrong_kernel(None)
+                fault = fault or Fault("engine", problem, target.node.source)
+        if fault:
+            return dataclasses.replace(fault, suspects=fault.suspects or sources, tensors=self._fed())
+        self.undecided += (str(source) for source in _sources(_decisions(found)[:1]))
+        return None
+
+    def _fed(self) -> Feed:
+        graph, inputs = self.subject.imported, self.probe.inputs
+        given = zip(graph.input_names, graph.inputs)
+        fed = {label: inputs[name] for name, value in given if name in inputs for label in (name, *value.labels)}
+        return {**fed, **self._forced}
+
+    def _wrong_conversion(self, doubt: _Doubt) -> Fault:
+        target, found = self._meaning(self.subject.imported, doubt.key, ties=True)
+        stage = "converter"
+        if not self._source_differs(doubt, found, target):
+            stage, (target, found) = "mixed precision", self._meaning(self.subject.graph, doubt.key, ties=True)
+        labels = {label: value for value in found for label in value.labels if value.node.op is not Op.INPUT}
+        wanted: dict[str, Tensor] = {}
+        precise: dict[str, Tensor] = {}
+        try_run(self.reference, self.probe.inputs, tap=Tap(labels, wanted.__setitem__, self._forced))
+        try_run(self.reference, self.probe.inputs, precise=True, tap=Tap(labels, precise.__setitem__, self._forced))
+        for label, value in labels.items():
+            if label in wanted and label not in self._drawn:
+                want, better = (self.reference.numpy(x[label]) if label in x else None for x in (wanted, precise))
+                if problem := self._source_differs(_Doubt(label, doubt.got, want, better, ""), found, value):
+                    return Fault(stage, problem, self.reference.source_of(label) or value.node.source)
+        return Fault(stage, doubt.problem, target.node.source)
+
+    def _wrong_pass(self, doubt: _Doubt, meant: Mapping[Value, Bounded]) -> Fault | None:
+        target = _value(self.subject.graph, self.subject.labelled, doubt.key)
+        for name, graph in self.subject.passes:
+            labelled = labelled_values(graph)
+            if isinstance(doubt.key, str) and doubt.key not in labelled:
+                continue
+            rewritten, found = self._meaning(graph, doubt.key)
+            if problem := self._differs(found[rewritten].array, meant, target):
+                for value in meant:
+                    inner = (labelled[label] for label in value.labels if labelled.get(label) in found)
+                    if first := next(filter(None, (self._differs(found[x].array, meant, value) for x in inner)), ""):
+                        return Fault(f"pass {name}", first, value.node.source)
+                return Fault(f"pass {name}", problem, target.node.source)
+        return None
+
+    def _wrong_kernel(self, sources: set[Source] | None) -> Fault | None:
+        """Recomputes what each kernel that holds one of `sources` wrote, from what it read."""
+        for index, stretch in enumerate(self.recording.stretches):
+            recompute = dataclasses.replace(self._recompute, symbols=stretch.symbols)
+            for value, launches in stretch.writers().items():
+                own = {source for launch in launches for source in launch.sources}
+                if (index, value) in self._checked or (sources is not None and own and own.isdisjoint(sources)):
+                    continue
+                self._checked.add((index, value))
+                found = recompute([value], stretch.arrays)
+                if problem := self._differs(stretch.arrays[value], found, value):
+                    return self._kernel_fault(stretch, value, launches, problem)
+        return None
+
+    def _kernel_fault(self, stretch: Stretch, value: Value, launches: Sequence[Launch], problem: str) -> Fault:
+        nodes, kernels = cone([value], stretch.arrays), self.subject.engine.plan.kernels
+        anchor = next((node for node in nodes if node.op in _ANCHORS and node.source), value.node)
+        suspects = tuple(dict.fromkeys(source for launch in launches for source in launch.sources))
+        name = ", ".join(dict.fromkeys(kernels[launch.kernel].entry for launch in launches))
+        stage = "kernel"
+        if (culprit := _overwriter(stretch, value)) is not None:
+            stage = "memory plan"
+            problem += f"; {kernels[culprit.kernel].entry} overwrote one of its operands"
+        return Fault(stage, problem, anchor.source or next(iter(suspects), None), name, suspects)
+
+
+def _value(graph: Graph, labelled: Mapping[str, Value], key: str | int) -> Value:
+    return labelled[key] if isinstance(key, str) else graph.outputs[key]
+
+
+def _sources(nodes: Iterable[Node]) -> tuple[Source, ...]:
+    found: list[Source | None] = []
+    for node in nodes:
+        found.append(node.source)
+        found += (x.source for inner in node.attrs.values() if isinstance(inner, Graph) for x in inner.walk())
+    return tuple(dict.fromkeys(filter(None, found)))
+
+
+def _sorts(found: Iterable[Value]) -> bool:
+    return any(value.node.op is Op.ARGSORT for value in found)
+
+
+def _decisions(found: Mapping[Value, Bounded]) -> list[Node]:
+    """The comparisons, roundings and sorts that could fall either way."""
+    return [
+        value.node
+        for value, each in found.items()
+        if (value.dtype is DType.BOOL or value.dtype.is_integer or value.node.attrs.get("fn") in _STEPS)
+        and each.reach.any()
+    ]
+
+
+_STEPS = ("floor", "ceil", "trunc", "round")
+
+
+def _overwriter(stretch: Stretch, value: Value) -> Launch | None:
+    """The launch that wrote over an operand of the kernels that make `value`, before they had read it."""
+    positions = {touch.position for touch in stretch.touches if touch.writes and touch.buffer.value is value}
+    for read in stretch.touches:
+        if read.position in positions and not read.writes:
+            writes = [touch for touch in stretch.touches if touch.writes and touch.position <= read.position]
+            made = min((touch.position for touch in writes if touch.buffer is read.buffer), default=0)
+            for other in writes:
+                overlaps = other.start < read.stop and read.start < other.stop
+                if overlaps and other.buffer is not read.buffer and other.position >= made:
+                    return stretch.segment.launches[other.position]
+    return None

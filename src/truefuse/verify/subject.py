@@ -1,0 +1,139 @@
+"""An engine together with what the compiler knew when it made it, and a recording of one run."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from truefuse.engine import Engine
+from truefuse.engine.plan import Launch, Segment, Space
+from truefuse.ir import Graph, Op, Value, Var, sym
+from truefuse.ir.interpreter import Interpreter
+from truefuse.schedule.task import Buffer
+from truefuse.verify.bounds import MOVES, cone
+from truefuse.verify.reference import Feed
+
+FIXED_SEED = 0x5EED
+"""What random operators are seeded with, so that the interpreter can draw the same numbers."""
+
+_TRIPS_KEPT = 3
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`imported` is the frontend's graph and `graph` the one compiled: the same, or that in mixed precision.
+
+    `passes` has the result of each pass. `buffers` has each launch's arguments, and `written` those that it writes.
+    """
+
+    engine: Engine
+    imported: Graph
+    graph: Graph
+    parameters: Feed
+    tf32: bool
+    passes: Sequence[tuple[str, Graph]]
+    buffers: Mapping[Segment, Sequence[Sequence[Buffer]]]
+    written: Mapping[Segment, Sequence[frozenset[Buffer]]]
+
+    @functools.cached_property
+    def labelled(self) -> dict[str, Value]:
+        return labelled_values(self.graph)
+
+
+def labelled_values(graph: Graph) -> dict[str, Value]:
+    """The first value with each label, in the order of the graph."""
+    found: dict[str, Value] = {}
+    for value in (*graph.inputs, *(value for node in graph.nodes for value in node.outputs)):
+        for label in value.labels:
+            found.setdefault(label, value)
+    return found
+
+
+@dataclass(frozen=True)
+class Touch:
+    """A launch's use of the bytes from `start` to `stop`."""
+
+    position: int
+    buffer: Buffer
+    start: int
+    stop: int
+    writes: bool
+
+
+@dataclass
+class Stretch:
+    """One run of a segment: what it was given and what its kernels wrote, each as it was just after its last write."""
+
+    segment: Segment
+    symbols: dict[Var, int]
+    arrays: dict[Value, np.ndarray] = field(default_factory=dict)
+    touches: list[Touch] = field(default_factory=list)
+
+    def writers(self) -> dict[Value, list[Launch]]:
+        found: dict[Value, list[Launch]] = {}
+        for touch in self.touches:
+            if touch.writes and touch.buffer.value in self.arrays:
+                found.setdefault(touch.buffer.value, []).append(self.segment.launches[touch.position])
+        return found
+
+    def with_views(self) -> Iterator[tuple[Value, np.ndarray]]:
+        """Also the views that kernels read those through, since a merged matmul has labels only on its slices."""
+        machine, arrays = Interpreter({}, dict(self.symbols)), dict(self.arrays)
+        yield from self.arrays.items()
+        for node in cone(self.arrays, self.arrays):
+            is_view = node.op in MOVES and node.op is not Op.CONCAT and node.output not in arrays
+            if is_view and node.inputs[0] in arrays and not node.inputs[0].labels:
+                arrays[node.output] = machine.run(node, [arrays[node.inputs[0]]])[0]
+                yield node.output, arrays[node.output]
+
+
+@dataclass
+class Recording:
+    """A run made one kernel at a time. `tensors` has what lay in memory of the model's own tensors, by label."""
+
+    stretches: list[Stretch]
+    outputs: list[np.ndarray]
+    tensors: dict[str, np.ndarray]
+    symbols: dict[Var, int]
+
+
+def record(subject: Subject, inputs: Feed, wanted: Callable[[Value], bool] = lambda value: True) -> Recording:
+    engine, stretches, trips = subject.engine, list[Stretch](), Counter[Segment]()
+
+    def after(segment: Segment, position: int, addresses: Sequence[int], symbols: Mapping[Var, int]) -> None:
+        trips[segment] += position == 0
+        if trips[segment] > _TRIPS_KEPT:
+            return
+        if position == 0:
+            stretches.append(Stretch(segment, dict(symbols)))
+        stretch = stretches[-1]
+        for buffer, address in zip(subject.buffers[segment][position], addresses):
+            if buffer.space not in (Space.INPUT, Space.OUTPUT, Space.SLOT):
+                continue
+            size = sym.evaluate(buffer.size, symbols) * buffer.dtype.itemsize
+            writes, value = buffer in subject.written[segment][position], buffer.value
+            stretch.touches.append(Touch(position, buffer, address, address + size, writes))
+            if value is not None and (writes or value not in stretch.arrays) and wanted(value):
+                data = engine.executor.runtime.download(address, size, 0) if size else np.empty(0, np.uint8)
+                shape = [sym.evaluate(value.shape[axis], symbols) for axis in buffer.order]
+                stretch.arrays[value] = data.view(buffer.dtype.numpy).reshape(shape).transpose(np.argsort(buffer.order))
+
+    outputs = engine.step(inputs, after, seed=FIXED_SEED)
+    tensors: dict[str, np.ndarray] = {}
+    symbols: dict[Var, int] = {}
+    for stretch in stretches:
+        # Inside a loop or a branch, labels belong to another graph.
+        if any(step is stretch.segment for step in engine.plan.program.steps):
+            symbols.update(stretch.symbols)
+            for value, array in stretch.with_views():
+                tensors.update((label, array) for label in value.labels if label not in tensors)
+    ordered = {
+        label: tensors[label]
+        for label, value in subject.labelled.items()
+        if label in tensors and value.node.op is not Op.INPUT
+    }
+    return Recording(stretches, [outputs[name] for name in subject.graph.output_names], ordered, symbols)

@@ -1,0 +1,187 @@
+"""Level 2: the whole engine against the source model, on the examples and on inputs generated from them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from truefuse.errors import InputError
+from truefuse.ir import Op, Value, sym
+from truefuse.ir.interpreter import failure_message
+from truefuse.verify import draws
+from truefuse.verify.compare import Tolerance, Verdict, compare, floors_along
+from truefuse.verify.localise import Localiser, engine_draws
+from truefuse.verify.probes import Probe, whole_model_probes
+from truefuse.verify.reference import Fault, Feed, Reference, Tap, Tensor, try_run
+from truefuse.verify.results import Attempt, Measurement, Verification, Verify
+from truefuse.verify.subject import FIXED_SEED, Subject, record
+
+_TRACE_BYTES, _TRACE_POINTS = 1 << 27, 200
+
+
+class _Refused(Exception):
+    """The probe is no valid input to the model."""
+
+
+def check_engine(
+    subject: Subject, reference: Reference, examples: Sequence[Feed], settings: Verify, results: Verification
+) -> Fault | None:
+    """Tries each probe, adds it to `results`, and stops at the first fault."""
+    checker = _Checker(subject, settings)
+    for first in whole_model_probes(subject.graph, examples, settings.generated or not examples):
+        for probe in first.and_fallbacks():
+            attempt = Attempt(probe.name, {name: list(x.shape) for name, x in probe.inputs.items()}, "matches")
+            try:
+                fault = checker.consult(reference, probe, attempt)
+            except _Refused as refusal:
+                attempt.outcome, attempt.note = "skipped", str(refusal)
+                continue
+            if fault:
+                return dataclasses.replace(fault, problem=f"on the {probe.name}, {fault.problem}")
+            break
+        results.attempts.append(attempt)
+    return None
+
+
+def trace_errors(subject: Subject, reference: Reference, inputs: Feed) -> list[Measurement]:
+    """How far the tensors inside the engine have drifted from the source's, for an even sample of them."""
+    values = {
+        buffer.value: sym.hint(buffer.size) * buffer.dtype.itemsize
+        for launches in subject.written.values()
+        for written in launches
+        for buffer in written
+        if buffer.value is not None and buffer.value.labels and buffer.dtype.is_float
+    }
+    step = max(sum(values.values()) // _TRACE_BYTES, len(values) // _TRACE_POINTS) + 1
+    chosen = set(sorted(values, key=lambda value: value.node.serial)[::step])
+    tensors = record(subject, inputs, chosen.__contains__).tensors
+    names = {next((label for label in value.labels if label in tensors), "") for value in chosen}
+    floors, found = floors_along(subject.graph, subject.tf32), {}
+
+    def observe(name: str, want: Tensor) -> None:
+        if name in names:
+            tolerance = Tolerance(floors[subject.labelled[name]], lenient=True)
+            found[name] = compare(name, tensors[name], want, tolerance, arrays=reference).measurement
+
+    try_run(reference, inputs, tap=Tap(names & tensors.keys(), observe, engine_draws(subject, inputs, {})))
+    return [found[name] for name in tensors if name in found]
+
+
+class _Checker:
+    def __init__(self, subject: Subject, settings: Verify) -> None:
+        self.subject = subject
+        self.floors = floors_along(subject.graph, subject.tf32)
+        given = settings.rtol is not None or settings.atol is not None
+        self.fixed = (settings.rtol or 0.0, settings.atol or 0.0) if given else None
+        self.boundaries: list[dict[str, list[int]]] = []
+
+    def consult(self, reference: Reference, probe: Probe, attempt: Attempt) -> Fault | None:
+        """Checks one probe, and asks for a second opinion where the reference itself may be what is wrong."""
+        try:
+            # The engine goes first: it refuses an index out of range, on which a framework may lose its GPU.
+            outputs = self.subject.engine.run(probe.inputs, seed=FIXED_SEED)
+        except InputError as error:
+            return self._refusal(reference, probe, error)
+        got = [outputs[name] for name in self.subject.graph.output_names]
+        try:
+            fault = self._check(reference, probe, got, attempt)
+        except _Refused:
+            if (other := reference.second_opinion()) is None:
+                raise
+            attempt.note = f"{reference.name} cannot run it, so it was compared with {other.name}"
+            return self._check(other, probe, got, attempt)
+        if fault and fault.stage in ("converter", "tolerance") and (other := reference.second_opinion()) is not None:
+            try:
+                if self._check(other, probe, got, attempt) is None:
+                    attempt.note = f"{reference.name} disagrees at {fault.source}, but {other.name} agrees"
+                    return None
+            except _Refused:
+                return fault
+        return fault
+
+    def _refusal(self, reference: Reference, probe: Probe, error: InputError) -> Fault:
+        if probe.generated:
+            raise _Refused(f"the engine refuses these inputs: {error}")
+        if self.subject.engine.target.kind != "cpu" or try_run(reference, probe.inputs) is None:
+            raise InputError(f"the engine cannot be checked on the {probe.name}: {error}") from error
+        guards = (node for node in self.subject.graph.walk() if node.op in (Op.CHECK, Op.ASSUME))
+        source = next((node.source for node in guards if failure_message(node) in str(error)), None)
+        return Fault("engine", f"it refuses inputs that {reference.name} takes: {error}", source)
+
+    def _check(self, reference: Reference, probe: Probe, got: list[np.ndarray], attempt: Attempt) -> Fault | None:
+        graph, drawn, reached = self.subject.graph, engine_draws(self.subject, probe.inputs, {}), set()
+        tap = Tap(drawn.keys(), lambda name, _: reached.add(name), drawn) if drawn else None
+        try:
+            want = reference.run(probe.inputs, tap=tap)
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            raise _Refused(f"{reference.name} cannot run these inputs: {first_line}") from error
+        if len(want) != len(got):
+            return Fault("converter", f"the engine has {len(got)} outputs instead of {len(want)}")
+        for name, value, expected in zip(graph.output_names, graph.outputs, want):
+            if (dtype := reference.dtype(expected)) is not value.dtype:
+                problem = f"the dtype of {name} is {value.dtype.value} instead of {dtype.value}"
+                return Fault("converter", problem, value.node.source)
+        random = draws.unrepeatable(graph, reached)
+        judged = [position for position, value in enumerate(graph.outputs) if value not in random]
+        if len(judged) < len(got):
+            attempt.note = "the values of random outputs were not compared"
+
+        def judge(position: int, precise: Sequence[Tensor] | None) -> Verdict:
+            tolerance = Tolerance(self.floors[graph.outputs[position]], self.fixed, probe.generated)
+            better = None if precise is None else precise[position]
+            name = graph.output_names[position]
+            return compare(name, got[position], want[position], tolerance, precise=better, arrays=reference)
+
+        verdicts = {position: judge(position, None) for position in judged}
+        failed = [position for position, verdict in verdicts.items() if verdict.problem]
+        if failed and not self.fixed and (precise := try_run(reference, probe.inputs, precise=True, tap=tap)):
+            verdicts.update((position, judge(position, precise)) for position in failed)
+        attempt.outputs = [verdict.measurement for verdict in verdicts.values()]
+        doubtful = {graph.outputs[i]: verdict for i, verdict in verdicts.items() if verdict.problem or verdict.loose}
+        if doubtful and (fault := self._look_inside(reference, probe, got, doubtful, attempt)):
+            return fault
+        if attempt.shapes in self.boundaries:
+            return None
+        self.boundaries.append(attempt.shapes)
+        return reference.check_boundary(self.subject.engine, probe.inputs)
+
+    def _look_inside(
+        self,
+        reference: Reference,
+        probe: Probe,
+        got: list[np.ndarray],
+        doubtful: dict[Value, Verdict],
+        attempt: Attempt,
+    ) -> Fault | None:
+        if not self.subject.buffers:
+            return Fault("engine", "it differs, and nothing is known of what its kernels hold")
+        recording = record(self.subject, probe.inputs)
+        localiser = Localiser(self.subject, reference, probe, recording)
+        if fault := localiser.first_fault():
+            return fault
+        wrong = [(value, verdict) for value, verdict in doubtful.items() if verdict.problem]
+        if wrong:
+            value, verdict = wrong[0]
+            problem = f"in {verdict.measurement.name}, {verdict.problem}"
+            # Unless kernels race by design, as atomic sums do, a run gives the bits that it gives kernel by kernel.
+            if not _identical(got, recording.outputs):
+                again = record(self.subject, probe.inputs, lambda value: False)
+                if _identical(again.outputs, recording.outputs):
+                    problem += ", although the kernels are right when run one at a time"
+                    return Fault("launch order", problem, value.node.source)
+            if self.fixed:
+                return Fault(
+                    "tolerance", f"{problem}; no kernel errs by more than rounding, so rtol or atol is too tight"
+                )
+        attempt.outcome = "rounding"
+        decided = ", ".join(list(dict.fromkeys(localiser.undecided))[:3])
+        cause = f"near-ties at {decided} fall differently" if decided else "the model amplifies rounding"
+        attempt.note = f"{cause}, and each kernel is right for what it read"
+        return None
+
+
+def _identical(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:
+    return all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in zip(first, second))
