@@ -2,8 +2,9 @@
 
 from truefuse.engine.dlpack import DeviceArray
 from truefuse.engine.engine import Engine
+from truefuse.engine.limits import Limits
 from truefuse.engine.portable import Portable
-from truefuse.engine.profile import Limits, Profile
+from truefuse.engine.profile import Profile
 from truefuse.engine.shapes import Binding
 
 __all__ = ["Binding", "DeviceArray", "Engine", "Limits", "Portable", "Profile"]

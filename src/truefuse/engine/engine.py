@@ -15,14 +15,15 @@ import numpy as np
 from truefuse.engine import file
 from truefuse.engine.atomic import replacing
 from truefuse.engine.executor import Drive, Executor
+from truefuse.engine.limits import Limits, cpu_limits, gpu_limits
 from truefuse.engine.marshal import Marshaller
 from truefuse.engine.plan import Plan, Segment, Target
 from truefuse.engine.portable import Portable
-from truefuse.engine.profile import Limits, Profile, Profiler
+from truefuse.engine.profile import Profile, Profiler
 from truefuse.engine.runtime import BoundSegment
 from truefuse.engine.shapes import Binding
 from truefuse.errors import EngineFileError, InputError
-from truefuse.ir import SEED, Var
+from truefuse.ir import SEED, Var, sym
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 _RUNTIMES = {"cpu": "CpuRuntime", "cuda": "CudaRuntime"}
@@ -147,10 +148,10 @@ class Engine:
         return self._call(inputs, {}, None, seed, drive)
 
     def profile(self, inputs: Inputs, repeats: int = 20, limits: Limits | None = None) -> Profile:
-        """Times each kernel on these inputs."""
+        """Times each kernel on these inputs, and compares it with `limits`, by default this machine's."""
         profiler = Profiler(self.plan, repeats)
         self._call(inputs, {}, None, None, profiler)
-        return Profile(tuple(profiler.rows.values()), limits)
+        return Profile(tuple(profiler.rows.values()), limits or self._limits())
 
     def __repr__(self) -> str:
         inputs, outputs = ("; ".join(map(str, bindings)) for bindings in (self.inputs, self.outputs))
@@ -161,6 +162,14 @@ class Engine:
 
     def __deepcopy__(self, memo: object) -> Engine:
         return self
+
+    def _limits(self) -> Limits | None:
+        if self.target.kind == "cpu":
+            return cpu_limits()
+        # A launch does not record its dtype. The largest weight, or else the inputs, tell what most of them use.
+        values = self.portable.folding.outputs if self.portable else ()
+        dtypes = [x.dtype for x in sorted(values, key=lambda x: -sym.hint(x.size))] + [x.dtype for x in self.inputs]
+        return gpu_limits(self.device_index, next((dtype.is_half for dtype in dtypes if dtype.is_float), False))
 
     def _pieces(self) -> Iterator[bytes | memoryview]:
         return file.pieces(file.Contents(self.plan, self.weights, self.metadata, self.portable))

@@ -10,21 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from truefuse.engine.limits import Limits
 from truefuse.engine.plan import Plan, Segment
 from truefuse.engine.runtime import BoundSegment
 from truefuse.ir import Var, sym
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What a machine can do in a second."""
-
-    flops: float
-    bytes: float
-
-    def floor(self, flops: float, traffic: float) -> float:
-        """The seconds that this much arithmetic and memory traffic must take."""
-        return max(flops / self.flops, traffic / self.bytes)
 
 
 @dataclass(frozen=True)
