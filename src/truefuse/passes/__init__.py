@@ -1,0 +1,1 @@
+"""Rewrites of the graph that hold for every target."""

@@ -1,0 +1,1 @@
+"""Fusion, layout and the memory plan: from a graph to kernels and the buffers that they work on."""

@@ -7,7 +7,7 @@ and storing one rounds. Every expression is safe to evaluate at every index in r
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -237,15 +237,15 @@ def is_rounded(x: Scalar, dtype: DType) -> bool:
     return isinstance(x, Load) and x.arg.dtype is dtype
 
 
-def walk(*roots: Scalar) -> list[Scalar]:
-    """Each node under `roots` once, operands first."""
+def walk(*roots: Scalar, skip: Container[Scalar] = ()) -> list[Scalar]:
+    """Each node under `roots` once, operands first. Nodes in `skip` are not entered."""
     order: dict[Scalar, None] = {}
     stack = [(root, False) for root in reversed(roots)]
     while stack:
         node, expanded = stack.pop()
         if expanded:
             order[node] = None
-        elif node not in order:
+        elif node not in order and node not in skip:
             stack += [(node, True), *((child, False) for child in reversed(node.children))]
     return list(order)
 

@@ -1,0 +1,179 @@
+"""From a graph to a plan: optimise, cut at host steps, schedule, generate code and plan memory."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from truefuse import ops
+from truefuse.backends.base import Backend, Call, Options
+from truefuse.engine import plan as p
+from truefuse.ir import Graph, Node, Op, Value, interpret, sym, validate
+from truefuse.ir.interpreter import failure_message
+from truefuse.passes.pipeline import optimize
+from truefuse.schedule.memory import Access, plan_memory
+from truefuse.schedule.scheduler import layout_of, schedule, with_copies
+from truefuse.schedule.segments import Stretch, cut
+from truefuse.schedule.task import Buffer, Task
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """`folding` computes the plan's weights from the parameters. `buffers` has each launch's arguments."""
+
+    plan: p.Plan
+    graph: Graph
+    folding: Graph
+    buffers: dict[p.Segment, tuple[tuple[Buffer, ...], ...]]
+    written: dict[p.Segment, tuple[frozenset[Buffer], ...]]
+
+
+def lower(
+    graph: Graph, backend: Backend, options: Options, on_pass: Callable[[str, Graph], None] | None = None
+) -> Lowered:
+    """`on_pass` is called with the name and the result of each pass that changed the graph."""
+    validate(graph)
+    with _deep_recursion():
+        graph = optimize(graph, lambda inner: with_copies(backend.prepare(inner)), backend.lanes, on_pass)
+        builder = _Builder(concurrent=backend.target.kind != "cpu")
+        outline = builder.outline(graph)
+        generated = backend.generate(builder.tasks, options)
+    builder.calls = dict(zip(builder.tasks, generated.calls, strict=True))
+    program = builder.program(outline)
+    weights = [ops.transpose(value, order) for value, order in builder.weights]
+    sizes = tuple(sym.hint(value.size) * value.dtype.itemsize for value in weights)
+    plan = p.Plan(
+        backend.target, program, generated.kernels, generated.modules, sizes, tuple(builder.checks), generated.tuned
+    )
+    return Lowered(plan, graph, Graph.of(weights), builder.buffers, builder.written)
+
+
+def pack_weights(folding: Graph, parameters: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """The plan's weights for these parameters: contiguous arrays that share no memory with them."""
+    outputs, packed = set(folding.outputs), {}
+
+    def keep(value: Value, array: np.ndarray) -> np.ndarray:
+        if value in outputs:
+            # As plain words, which NumPy copies far faster than 16-bit floats.
+            packed[value] = np.array(array.view(f"u{array.itemsize}"), order="C").view(array.dtype)
+        return packed.get(value, array)
+
+    interpret(folding, (), parameters, observe=keep)
+    return [packed[value] for value in folding.outputs]
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """A graph's stretches with their tasks, and its host nodes with the outlines of their graphs."""
+
+    graph: Graph
+    items: list[tuple[Stretch, list[Task]] | tuple[Node, list[_Outline]]]
+
+
+class _Builder:
+    """Schedules everything first, so that the back end can compile and tune all kernels together."""
+
+    def __init__(self, concurrent: bool) -> None:
+        self.concurrent = concurrent
+        self.tasks: list[Task] = []
+        self.checks: list[str] = []
+        self.calls: dict[Task, tuple[Call, ...]] = {}
+        self.weights: dict[tuple[Value, tuple[int, ...]], int] = {}
+        self.buffers: dict[p.Segment, tuple[tuple[Buffer, ...], ...]] = {}
+        self.written: dict[p.Segment, tuple[frozenset[Buffer], ...]] = {}
+
+    def outline(self, graph: Graph) -> _Outline:
+        outline = _Outline(graph, [])
+        for item in cut(graph):
+            if isinstance(item, Stretch):
+                tasks = schedule(item.graph, self.checks)
+                self.tasks += tasks
+                outline.items.append((item, tasks))
+            else:
+                inner = [self.outline(item[name]) for name in ("then", "otherwise", "body") if name in item.attrs]
+                outline.items.append((item, inner))
+        return outline
+
+    def program(self, outline: _Outline) -> p.Program:
+        graph = outline.graph
+        register = {value: position for position, value in enumerate(graph.inputs)}
+        # A row-major copy of an input is for host nodes: later stretches were scheduled for the input's own layout.
+        original = dict(register)
+        count, first, steps = len(register), 0, []
+        for item, parts in outline.items:
+            if isinstance(item, Stretch):
+                reads = tuple(original.get(value, register[value]) for value in item.reads)
+                steps.append(self._segment(item.graph, reads, [task for task in parts if isinstance(task, Task)]))
+            else:
+                programs = [self.program(inner) for inner in parts if isinstance(inner, _Outline)]
+                steps.append(_host_step(item, tuple(register[value] for value in item.inputs), programs))
+            first = count
+            for value in item.gives if isinstance(item, Stretch) else item.outputs:
+                register[value], count = count, count + 1
+        inputs, outputs = (
+            _specs(graph, graph.input_names, graph.inputs),
+            _specs(graph, graph.output_names, graph.outputs),
+        )
+        return p.Program(inputs, tuple(steps), tuple(range(first, count)), outputs)
+
+    def _segment(self, graph: Graph, reads: tuple[int, ...], tasks: Sequence[Task]) -> p.Step:
+        calls = [(task, call) for task in tasks for call in self.calls[task]]
+        memory = plan_memory([Access(call.buffers, call.written) for _, call in calls], self.concurrent)
+        zeroed: dict[Buffer, int] = {}
+
+        def ref(buffer: Buffer) -> p.Ref:
+            if buffer.space is p.Space.WEIGHT:
+                assert buffer.value is not None
+                return p.Ref(buffer.space, self.weights.setdefault((buffer.value, buffer.order), len(self.weights)))
+            if buffer.space is p.Space.ZEROED:
+                return p.Ref(buffer.space, zeroed.setdefault(buffer, len(zeroed)))
+            return p.Ref(buffer.space, memory.slot_of.get(buffer, buffer.position))
+
+        launches = tuple(
+            p.Launch(
+                call.kernel,
+                tuple(map(ref, call.buffers)),
+                after,
+                task.sources,
+                task.kernel.flops // len(self.calls[task]),
+                sym.total(buffer.size * buffer.dtype.itemsize for buffer in call.buffers if buffer.value is not None),
+            )
+            for (task, call), after in zip(calls, memory.after)
+        )
+        sizes = tuple(buffer.size * buffer.dtype.itemsize for buffer in zeroed)
+        segment = p.Segment(reads, _specs(graph, graph.output_names, graph.outputs), memory.slots, sizes, launches)
+        self.buffers[segment] = tuple(call.buffers for _, call in calls)
+        self.written[segment] = tuple(call.written for _, call in calls)
+        return segment
+
+
+def _host_step(node: Node, reads: tuple[int, ...], programs: Sequence[p.Program]) -> p.Step:
+    if node.op is Op.ASSUME:
+        return p.Assume(node["nonnegative"], failure_message(node))
+    if node.op is Op.READ_SIZE:
+        return p.ReadSize(reads[0], node["symbol"])
+    specs = tuple(
+        p.TensorSpec(f"output{i}", x.dtype, x.shape, tuple(range(x.ndim))) for i, x in enumerate(node.outputs)
+    )
+    if node.op is Op.IF:
+        return p.Branch(reads, specs, programs[0], programs[1])
+    return p.Loop(reads, specs, programs[0], node["carried"])
+
+
+def _specs(graph: Graph, names: Sequence[str], values: Sequence[Value]) -> tuple[p.TensorSpec, ...]:
+    return tuple(p.TensorSpec(name, x.dtype, x.shape, layout_of(graph, name, x)) for name, x in zip(names, values))
+
+
+@contextlib.contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """Bodies are walked recursively. Fusion bounds their depth, but above Python's default."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 10_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

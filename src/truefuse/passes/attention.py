@@ -1,0 +1,163 @@
+"""Finds attention that a model or an exporter wrote out as matmul, softmax and matmul, and simplifies its mask."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from truefuse import ops
+from truefuse.ir import DType, Node, Op, Value, primitives
+from truefuse.passes.rewrite import Facts, is_fn, number, rule
+
+WIDEST_HEAD = 256
+_ABSORBING = -(2.0**60)
+"""A float32 this negative is unchanged by adding a score to it, so masking with it is the same as adding it."""
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """scale * q @ keys + bias, with the bias in the shape of the scores."""
+
+    q: Value
+    keys: Value
+    scale: float = 1.0
+    bias: Value | None = None
+
+
+@rule(Op.MATMUL)
+def recognize_attention(node: Node, facts: Facts) -> Value | None:
+    weights, v = node.inputs
+    weights, zeroed = _without_nan_guard(_same_rows(weights))
+    if not (v.dtype.is_float and is_fn(weights, "div") and v.ndim == node.output.ndim):
+        return None
+    powers, total = weights.node.inputs
+    if not (is_fn(powers, "exp") and _is_row_reduction(total, powers, "add") and facts.is_private(powers, 2)):
+        return None
+    shifted = powers.node.inputs[0]
+    if not (is_fn(shifted, "sub") and _is_row_reduction(shifted.node.inputs[1], shifted.node.inputs[0], "max")):
+        return None
+    scores = _parse_scores(shifted.node.inputs[0], facts)
+    if scores is None or not facts.is_private(weights, 1 + 3 * zeroed) or scores.q.dtype is not v.dtype:
+        return None
+    if not all(isinstance(width, int) and width <= WIDEST_HEAD for width in (scores.q.shape[-1], v.shape[-1])):
+        return None
+    (q, q_scale), (keys, k_scale) = _unscaled(scores.q), _unscaled(scores.keys)
+    q, k, bias = (
+        None if x is None else primitives.reshape(x, (*v.shape[:-2], *x.shape[-2:]))
+        for x in (q, ops.swapaxes(keys, -1, -2), scores.bias)
+    )
+    assert q is not None and k is not None
+    result = primitives.attention(q, k, v, bias, scores.scale * q_scale * k_scale, False, "zero" if zeroed else "nan")
+    return ops.cast(result, node.output.dtype)
+
+
+@rule(Op.ATTENTION)
+def recognize_literal_mask(node: Node, facts: Facts) -> Value | None:
+    """A mask that hides nothing is dropped, and one that hides the future becomes the flag that skips those blocks."""
+    q, k, v, *masks = node.inputs
+    if not masks:
+        return None
+    mask = masks[0]
+    if (
+        mask.node.op is Op.VIEW
+        and mask.node["fill"] is None
+        and mask.node["at"][-2:] == primitives.axis_indices(mask.shape)[-2:]
+    ):
+        mask = mask.node.inputs[0] if mask.node.inputs[0].shape[-2:] == mask.shape[-2:] else mask
+    if (bias := facts.literal(mask)) is None:
+        return None
+    bias, causal = bias.astype(np.float32), node["causal"]
+    if bias.any():
+        causal = True
+        if not np.where(np.tri(*bias.shape[-2:], dtype=bool), bias == 0, bias <= _ABSORBING).all():
+            return None
+    return primitives.attention(q, k, v, None, node["scale"], causal, node["masked_rows"])
+
+
+def expand_attention(node: Node) -> Value:
+    """Attention as matmul, softmax and matmul, for sizes or types that a back end has no template for."""
+    q, k, v, *bias = node.inputs
+    scores = primitives.matmul(q, ops.swapaxes(k, -1, -2)) * node["scale"]
+    if bias:
+        scores = scores + ops.cast(bias[0], scores.dtype)
+    if node["causal"]:
+        scores = ops.where(ops.positions(scores.shape, -1) <= ops.positions(scores.shape, -2), scores, -math.inf)
+    weights = ops.softmax(scores)
+    if node["masked_rows"] == "zero":
+        weights = ops.where(ops.equal(ops.max(scores, -1, keepdims=True), -math.inf), 0.0, weights)
+    return ops.matmul(ops.cast(weights, v.dtype), v)
+
+
+def _same_rows(x: Value) -> Value:
+    """`x` before any float casts, and before reshapes that touch only its batch axes."""
+    while x.node.op is Op.RESHAPE or is_fn(x, "cast"):
+        inner = x.node.inputs[0]
+        if inner.shape[-2:] != x.shape[-2:] or not inner.dtype.is_float:
+            break
+        x = inner
+    return x
+
+
+def _without_nan_guard(weights: Value) -> tuple[Value, bool]:
+    """Exporters write the zeros of fully masked rows as where(isnan(p), 0, p)."""
+    if is_fn(weights, "where"):
+        test, fill, kept = weights.node.inputs
+        if is_fn(test, "ne") and test.node.inputs == (kept, kept) and number(fill) == 0:
+            return _same_rows(kept), True
+    return weights, False
+
+
+def _is_row_reduction(spread: Value, x: Value, combine: str) -> bool:
+    """Whether `spread` is the reduction of the last axis of `x`, broadcast back over it."""
+    if spread.node.op is not Op.VIEW or spread.node["at"] != (*primitives.axis_indices(x.shape)[:-1], 0):
+        return False
+    reduction = spread.node.inputs[0].node
+    return (
+        reduction.op is Op.REDUCE
+        and reduction.inputs == (x,)
+        and reduction.attrs == {"combine": combine, "axes": (x.ndim - 1,)}
+    )
+
+
+def _parse_scores(x: Value, facts: Facts, depth: int = 8) -> _Scores | None:
+    x = _same_rows(x)
+    node = x.node
+    if node.op is Op.MATMUL and node.inputs[1].ndim == x.ndim:
+        return _Scores(node.inputs[0], node.inputs[1])
+    if depth == 0 or not is_fn(x, "mul", "div", "add", "where"):
+        return None
+    for position in (1, 2) if node["fn"] == "where" else (0,) if node["fn"] == "div" else (0, 1):
+        if (inner := _parse_scores(node.inputs[position], facts, depth - 1)) is None:
+            continue
+        other = node.inputs[3 - position if node["fn"] == "where" else 1 - position]
+        bias = None if inner.bias is None else primitives.reshape(inner.bias, x.shape)
+        literal = number(other)
+        if node["fn"] == "add":
+            other = ops.cast(other, inner.q.dtype.wide)
+            return _Scores(inner.q, inner.keys, inner.scale, other if bias is None else bias + other)
+        if node["fn"] == "where" and literal is not None and literal <= _ABSORBING:
+            sides = [ops.full(x.shape, 0, inner.q.dtype.wide) if bias is None else bias, literal]
+            return _Scores(inner.q, inner.keys, inner.scale, ops.where(node.inputs[0], *sides[:: 3 - 2 * position]))
+        if node["fn"] != "where" and literal is not None and 0 < literal < math.inf:
+            factor = literal if node["fn"] == "mul" else 1 / literal
+            return _Scores(inner.q, inner.keys, inner.scale * factor, None if bias is None else bias * factor)
+    return None
+
+
+def _unscaled(x: Value, dtype: DType | None = None) -> tuple[Value, float]:
+    """`x` without a positive constant factor, looked for through views and casts, and that factor."""
+    node, dtype = x.node, dtype or x.dtype
+    if node.op in (Op.RESHAPE, Op.TRANSPOSE) or (is_fn(x, "cast") and node.inputs[0].dtype.is_float):
+        inner, factor = _unscaled(node.inputs[0], dtype)
+        return (x if inner is node.inputs[0] else node.clone([inner]).output), factor
+    for inner, other in (node.inputs, node.inputs[::-1]) if is_fn(x, "mul") else ():
+        # Scaling first may be what keeps a wide value inside the range of a narrow type.
+        fits = inner.dtype is dtype or (is_fn(inner, "cast") and inner.node.inputs[0].dtype is dtype)
+        if fits and 0 < (factor := number(other) or 0) < math.inf:
+            return inner, float(factor)
+    return x, 1.0
+
+
+RULES = (recognize_attention, recognize_literal_mask)

@@ -1,0 +1,32 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from truefuse.ir import Graph, validate
+from truefuse.passes import attention, simplify
+from truefuse.passes.reductions import lower_reductions
+from truefuse.passes.rewrite import inside_out, to_fixed_point
+from truefuse.passes.siblings import merge_siblings
+
+Pass = Callable[[Graph], Graph]
+
+
+def optimize(graph: Graph, prepare: Pass, lanes: int, on_pass: Callable[[str, Graph], None] | None = None) -> Graph:
+    """`prepare` and `lanes` come from the back end. `on_pass` hears of each pass that changed the graph."""
+    passes: dict[str, Pass] = {
+        "simplify": partial(to_fixed_point, rules=simplify.RULES),
+        "recognize attention": partial(to_fixed_point, rules=(*attention.RULES, *simplify.RULES)),
+        "merge siblings": merge_siblings,
+        "lower reductions": partial(lower_reductions, lanes=lanes),
+        "simplify again": partial(to_fixed_point, rules=simplify.RULES),
+        "prepare for the target": prepare,
+    }
+    for name, transform in passes.items():
+        graph, before = inside_out(graph, transform), graph
+        if on_pass and graph is not before and str(graph) != str(before):
+            on_pass(name, graph)
+    validate(graph)
+    return graph

@@ -1,0 +1,51 @@
+"""Splits reductions that have too few rows to fill the machine, and writes out variances."""
+
+from __future__ import annotations
+
+from truefuse import ops
+from truefuse.ir import Graph, Node, Op, Value, primitives, scalar, sym
+from truefuse.passes.rewrite import Facts, Rule, rewrite
+
+_SHORTEST_SPLIT = 2048
+_SHORTEST_CHUNK = 256
+
+
+def lower_reductions(graph: Graph, lanes: int) -> Graph:
+    def lowered(node: Node, facts: Facts) -> Value | None:
+        (x,), axes = node.inputs, node["axes"]
+        rows, length = sym.hint(node.output.size), sym.hint(sym.product(x.shape[axis] for axis in axes))
+        if 0 < rows < lanes and length >= _SHORTEST_SPLIT and not facts.is_constant(x):
+            return _in_two_stages(node, min(16 * lanes // rows, length // _SHORTEST_CHUNK, _SHORTEST_SPLIT - 1))
+        if node["combine"] != "spread":
+            return None
+        # Two passes, because E[x²] - E[x]² cancels: in float32, a mean of 1e4 with unit spread leaves no correct digit.
+        centred = x - ops.mean(x, axes, keepdims=True)
+        return primitives.reduce(centred * centred, "add", axes)
+
+    return rewrite(graph, [Rule(Op.REDUCE, lowered)])
+
+
+def _in_two_stages(node: Node, chunks: int) -> Value:
+    (x,), axes, combine = node.inputs, node["axes"], node["combine"]
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    rows, length = [x.shape[axis] for axis in kept], sym.product(x.shape[axis] for axis in axes)
+    if isinstance(length, int):
+        chunks = next((n for n in range(chunks, chunks // 2, -1) if length % n == 0), chunks)
+    size, last = sym.ceildiv(length, chunks), len(rows) + 1
+    flat = primitives.reshape(primitives.transpose(x, [*kept, *axes]), (*rows, length))
+    fill = scalar.identity("add" if combine == "spread" else combine, x.dtype)
+    if chunks * size == length:
+        pieces = primitives.reshape(flat, (*rows, chunks, size))
+    else:
+        pieces = primitives.view(flat, (*rows, chunks, size), lambda *i: (*i[:-2], i[-2] * size + i[-1]), fill)
+    if combine != "spread":
+        result = primitives.reduce(primitives.reduce(pieces, combine, [last]), combine, [last - 1])
+        return primitives.reshape(result, node.output.shape)
+    # Each chunk's spread about its own mean, and then the spread of those means: the data is read in one kernel.
+    sums = primitives.reduce(pieces, "add", [last])
+    counts = ops.cast(ops.iota(sums.shape, lambda *i: sym.clamp(length - i[-2] * size, 0, size)), x.dtype)
+    means = sums / ops.maximum(counts, 1)
+    centred = ops.where(ops.iota(pieces.shape, lambda *i: i[-2] * size + i[-1]) < length, pieces - means, 0)
+    apart = means - primitives.reduce(sums, "add", [last - 1]) / sym.maximum(length, 1)
+    spreads = primitives.reduce(centred * centred, "add", [last]) + counts * apart * apart
+    return primitives.reshape(primitives.reduce(spreads, "add", [last - 1]), node.output.shape)

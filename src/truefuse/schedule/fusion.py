@@ -1,0 +1,265 @@
+"""Groups the roots into kernels, in one topological pass.
+
+A root joins an earlier group when its position follows one-to-one from a position that the group is already at, and
+when it then reads the group's other members only at the positions where those are held.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from truefuse.ir import DType, Node, Op, Shape, Value, sym
+from truefuse.ir.interpreter import failure_message
+from truefuse.schedule import body
+from truefuse.schedule.body import Fold, Scalar
+from truefuse.schedule.group import Group, Write, loops_group, template_group
+from truefuse.schedule.kernel import Loops
+from truefuse.schedule.lowering import Misfit, Read, operand_index, part_starts, result_index, rounded
+from truefuse.schedule.roots import MOST_INLINED_PARTS, ONE_TO_ONE, Roots
+
+_MOST_WORK = 800
+_MOST_EPILOGUE_WORK = 160
+_MOST_PLACEMENTS = 2
+
+Attempt = Callable[[Group, Shape], Scalar]
+
+
+def fuse(nodes: Sequence[Node], stored: Iterable[Value], outputs: Sequence[Value], checks: list[str]) -> list[Group]:
+    """The groups in an order that can run, each with its writes. The messages of checks are added to `checks`."""
+    roots = Roots(nodes, outputs)
+    fuser = _Fuser(roots, {*stored, *roots.values}, checks)
+    for fuser.position, node in enumerate(nodes):
+        if not node.outputs or node.output in roots.values:
+            fuser.add(node)
+    return fuser.finish(outputs)
+
+
+class _Fuser:
+    def __init__(self, roots: Roots, stored: set[Value], checks: list[str]) -> None:
+        self.roots, self.stored, self.checks = roots, stored, checks
+        self.position = 0
+        self.groups: list[Group] = []
+        self.writers: dict[Value, list[Group]] = defaultdict(list)
+        self.visits: dict[Value, dict[Group, Shape]] = defaultdict(dict)
+        self.placements: dict[Value, int] = defaultdict(int)
+        self.seen: dict[Group, set[Scalar]] = defaultdict(set)
+
+    def add(self, node: Node) -> None:
+        if node.op is Op.CHECK:
+            self._check(node)
+        elif node.op is Op.CONCAT:
+            self._concat(node)
+        elif node.op is Op.SCATTER:
+            self._scatter(node)
+        elif node.op is Op.REDUCE and node not in self.roots.private:
+            self._row_reduction(node)
+        elif node.op in (Op.MATMUL, Op.CONV, Op.ATTENTION, Op.SCAN, Op.ARGSORT):
+            group = template_group(node, self.stored)
+            self._commit(group, *group.hooks.values())
+            self._admit(group, node.output, *group.lowering.members[node.output])
+        else:
+            value = node.output
+            group, at, result = self._place(value, lambda group, at: group.lowering.compute(value, at))
+            self._admit(group, value, at, result)
+
+    def finish(self, outputs: Sequence[Value]) -> list[Group]:
+        """Stores the members that something else reads, and drops groups that store nothing."""
+        wanted, kept = set(outputs), []
+        for group in reversed(self._ordered()):
+            held = [Write(value, *member) for value, member in group.lowering.members.items()]
+            group.writes = [write for write in held + group.writes if write.target in wanted or write.target is None]
+            if group.writes:
+                kept.append(group)
+                wanted.update(read.value for read in group.reads())
+        return kept[::-1]
+
+    def _row_reduction(self, node: Node) -> None:
+        (x,), axes = node.inputs, node["axes"]
+
+        def split(group: Group, at: Shape) -> tuple[tuple[sym.Var, ...], tuple[sym.Var, ...]]:
+            reduced = sym.variables(*(at[axis] for axis in axes))
+            kept = sym.variables(*(i for axis, i in enumerate(at) if axis not in axes))
+            outer, inner = (tuple(var for var in group.order if var in side) for side in (kept, reduced))
+            whole = len(outer) + len(inner) == len(group.order) and set(outer).isdisjoint(inner)
+            if group.kind is not Loops or not whole or group.fields["inner"] not in ((), inner):
+                raise Misfit
+            return outer, inner
+
+        def attempt(group: Group, at: Shape) -> Scalar:
+            return rounded(Fold(node["combine"], split(group, at)[1], group.lowering.read(x, at)), x.dtype)
+
+        group, at, result = self._place(x, attempt)
+        group.fields["outer"], group.fields["inner"] = split(group, at)
+        group.lowering.credit(node)
+        self._admit(group, node.output, tuple(0 if axis in axes else i for axis, i in enumerate(at)), result)
+
+    def _check(self, node: Node) -> None:
+        (condition,) = node.inputs
+        group, _, holds = self._place(condition, lambda group, at: group.lowering.read(condition, at))
+        group.lowering.credit(node)
+        if holds is not body.TRUE:
+            self.checks.append(failure_message(node))
+            group.writes.append(Write(None, (), body.const(len(self.checks), DType.I32), body.apply("not", holds)))
+
+    def _concat(self, node: Node) -> None:
+        """Each part is written in place by the kernel that makes it, and one more kernel copies in the others."""
+        axis, starts, value = node["axis"], part_starts(node), node.output
+        left = []
+        for position, part in enumerate(node.inputs):
+            if placed := self._in_place(part):
+                group, at, result = placed
+                self._write(
+                    group, node, Write(value, (*at[:axis], at[axis] + starts[position], *at[axis + 1 :]), result)
+                )
+            else:
+                left.append(position)
+        for first in range(0, len(left), MOST_INLINED_PARTS):
+            parts = left[first : first + MOST_INLINED_PARTS]
+            begin, end = starts[parts[0]], starts[parts[-1] + 1]
+            group, at = loops_group((*value.shape[:axis], end - begin, *value.shape[axis + 1 :]), self.stored)
+            at = (*at[:axis], at[axis] + begin, *at[axis + 1 :])
+            gaps = (range(a + 1, b) for a, b in zip(parts, parts[1:]) if b > a + 1)
+            inside = (body.inside([at[axis] - starts[gap[0]]], [starts[gap.stop] - starts[gap[0]]]) for gap in gaps)
+            result = group.lowering.joined(node, parts, at)
+            self._commit(group, result)
+            group.is_open = False
+            self._write(group, node, Write(value, at, result, body.all_of(body.apply("not", x) for x in inside)))
+
+    def _scatter(self, node: Node) -> None:
+        x, updates, *indices = node.inputs
+        base, at, result = self._in_place(x) or self._start(x, lambda group, at: group.lowering.read(x, at))
+        self._write(base, node, Write(node.output, at, result))
+        group, at = loops_group(updates.shape, self.stored)
+        target, inside, _ = group.lowering.positions(x, indices, at, guarded=False)
+        update = group.lowering.read(updates, at)
+        self._commit(group, update, inside, *map(body.index, target))
+        group.fields["collides"], group.is_open = True, False
+        self._link(base, group)
+        self._write(group, node, Write(node.output, target, update, inside, node["combine"]))
+
+    def _in_place(self, part: Value) -> tuple[Group, Shape, Scalar] | None:
+        # Each placement is one more store for the producer, and brings the target to life earlier.
+        self.placements[part] += 1
+        if self.placements[part] > _MOST_PLACEMENTS:
+            return None
+        return self._join(part, lambda group, at: group.lowering.read(part, at))
+
+    def _write(self, group: Group, node: Node, write: Write) -> None:
+        group.writes.append(write)
+        group.lowering.credit(node)
+        self.writers[node.output].append(group)
+
+    def _place(self, value: Value, attempt: Attempt) -> tuple[Group, Shape, Scalar]:
+        group, at, result = self._join(value, attempt) or self._start(value, attempt)
+        if group.kind is Loops:
+            for leaf, position in self._leaves(value, at):
+                self.visits[leaf].setdefault(group, position)
+        return group, at, result
+
+    def _start(self, value: Value, attempt: Attempt) -> tuple[Group, Shape, Scalar]:
+        group, at = loops_group(value.shape, self.stored)
+        result = attempt(group, at)
+        self._commit(group, result)
+        return group, at, result
+
+    def _join(self, value: Value, attempt: Attempt) -> tuple[Group, Shape, Scalar] | None:
+        candidates = self._candidates(value, {})
+        for group in sorted(candidates, key=lambda group: -group.position):
+            credited = dict(group.lowering.sources)
+            try:
+                result = attempt(group, candidates[group])
+                if self._fits(group, result):
+                    self._commit(group, result)
+                    return group, candidates[group], result
+            except Misfit:
+                pass
+            group.lowering.sources = credited
+        return None
+
+    def _candidates(self, value: Value, done: dict[Value, dict[Group, Shape]]) -> dict[Group, Shape]:
+        """The groups that pass over `value` or its one-to-one operands, and the position in `value` that each is at."""
+        if value not in done:
+            done[value] = dict(list(self.visits[value].items())[-4:])
+            if (
+                value.node.op in ONE_TO_ONE
+                and (value not in self.stored or len(done) == 1)
+                and value not in self.writers
+            ):
+                for operand in value.node.inputs:
+                    for group, at in self._candidates(operand, done).items():
+                        if group not in done[value]:
+                            done[value][group] = result_index(value.node, at)
+        return done[value]
+
+    def _leaves(self, value: Value, at: Shape) -> Iterator[tuple[Value, Shape]]:
+        """The stored values that `value` reads one-to-one, and where."""
+        pending, seen = [(value, at)], {value}
+        while pending:
+            current, at = pending.pop()
+            is_new_root = current is value and current in self.roots.values and current not in self.writers
+            if current in self.stored and not is_new_root:
+                yield current, at
+            elif current.node.op in ONE_TO_ONE:
+                pending += ((x, operand_index(current.node, at)) for x in current.node.inputs if x not in seen)
+                seen.update(current.node.inputs)
+
+    def _fits(self, group: Group, result: Scalar) -> bool:
+        seen = self.seen[group]
+        fresh = body.walk(result, skip=seen)
+        if not group.is_open or len(seen) + len(fresh) > _MOST_WORK:
+            return False
+        if group.kind is not Loops and (
+            len(seen) + len(fresh) > _MOST_EPILOGUE_WORK or any(isinstance(x, Fold) for x in fresh)
+        ):
+            return False
+        held = {member for _, member in group.lowering.members.values()}
+        if group.feeds and result not in held and all(held.isdisjoint(x.children) for x in fresh):
+            return False  # a mere sibling is no reason to hold up a kernel that others wait for
+        sources = {writer for x in fresh if isinstance(x, Read) for writer in self.writers.get(x.value, ())}
+        return not self._reaches(group, sources)
+
+    @staticmethod
+    def _reaches(start: Group, goals: set[Group]) -> bool:
+        pending, seen = [start] * bool(goals), {start}
+        while pending:
+            if (group := pending.pop()) in goals:
+                return True
+            pending += (later for later in group.feeds if later not in seen)
+            seen.update(group.feeds)
+        return False
+
+    def _commit(self, group: Group, *results: Scalar) -> None:
+        if group not in self.seen:
+            self.groups.append(group)
+            group.position = self.position
+        fresh = body.walk(*results, skip=self.seen[group])
+        self.seen[group].update(fresh)
+        for read in fresh:
+            for writer in self.writers.get(read.value, ()) if isinstance(read, Read) else ():
+                self._link(writer, group)
+
+    def _admit(self, group: Group, value: Value, at: Shape, result: Scalar) -> None:
+        group.lowering.members[value] = at, result
+        self.seen[group].update(body.walk(result, skip=self.seen[group]))
+        self.writers[value].append(group)
+        self.visits[value][group] = at
+
+    @staticmethod
+    def _link(earlier: Group, later: Group) -> None:
+        earlier.feeds[later] = later.needs[earlier] = None
+
+    def _ordered(self) -> list[Group]:
+        """Topological, and otherwise in the order in which the groups were begun."""
+        number = {group: i for i, group in enumerate(self.groups)}
+        waiting = {group: len(group.needs) for group in self.groups}
+        ready, order = [number[group] for group in self.groups if not group.needs], []
+        while ready:
+            order.append(self.groups[heapq.heappop(ready)])
+            for later in order[-1].feeds:
+                waiting[later] -= 1
+                if not waiting[later]:
+                    heapq.heappush(ready, number[later])
+        assert len(order) == len(self.groups), "fusion made a cycle"
+        return order

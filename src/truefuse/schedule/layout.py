@@ -1,0 +1,93 @@
+"""Chooses the order of each stored value's axes in memory, and the order of each elementwise kernel's loops.
+
+Templates ask first: a convolution wants channels last, a matmul wants its summed axis last. Any other value lies as
+its writer runs, and an elementwise kernel runs as most of its traffic lies.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from truefuse.ir import Op, Shape, Size, Value, Var, sym
+from truefuse.schedule import body
+from truefuse.schedule.body import Indirect, Scalar
+from truefuse.schedule.group import Group
+from truefuse.schedule.kernel import Attention, Contraction, Loops, typical_step
+from truefuse.schedule.lowering import Read
+
+Order = tuple[int, ...]
+
+
+def choose_layouts(groups: Sequence[Group], fixed: Mapping[Value, Order], weights: set[Value]) -> dict[Value, Order]:
+    """The order of every stored value. The `order` of each elementwise group is changed to suit."""
+    orders = dict(fixed)
+    for group in sorted(groups, key=lambda group: group.anchor is None or group.anchor.op is not Op.CONV):
+        for hook, variables in _demands(group, weights):
+            for read in body.walk(hook):
+                if isinstance(read, Read) and (order := _following(read.at, variables)):
+                    orders.setdefault(read.value, order)
+    for group in groups:
+        reads = group.reads()
+        accesses = [(w.target, w.at) for w in group.writes if w.target is not None] + [
+            (read.value, read.at) for read in reads
+        ]
+        if group.kind is Loops:
+            group.order = _loop_order(group.order, [(x, at, orders[x]) for x, at in accesses if x in orders])
+        for value, at in accesses:
+            if value not in orders:
+                orders[value] = _following(at, group.order) or tuple(range(value.ndim))
+    return orders
+
+
+def _demands(group: Group, weights: set[Value]) -> Iterator[tuple[Scalar, Sequence[Var]]]:
+    """A template's operands, each with the variables in the order in which it is best read."""
+    f = group.fields
+    if group.kind is Attention:
+        yield f["q"], (*f["batch"], f["query"], f["depth"])
+        yield f["k"], (*f["batch"], f["key"], f["depth"])
+        yield f["v"], (*f["batch"], f["key"], f["width"])
+    elif group.kind is Contraction:
+        is_conv = group.image is not None
+        taps = tuple(tap for _, tap in f.get("windows", ()) if isinstance(tap, Var))
+        channel = f["k"][len(taps) :]
+        yield f["a"], (*f["m"], *taps, *f["batch"], *channel) if is_conv else (*f["batch"], *f["m"], *f["k"])
+        if is_conv and not channel:
+            yield f["b"], (*taps, *f["batch"], *f["n"])
+        elif is_conv or any(isinstance(x, Read) and x.value in weights for x in body.walk(f["b"])):
+            yield f["b"], (*f["batch"], *f["n"], *f["k"])
+
+
+def _following(at: Shape, variables: Sequence[Var]) -> Order:
+    """The order of axes in which the position `at` moves through memory as the variables run."""
+    paces = dict(zip(variables, map(sym.hint, sym.dense_strides([var.extent for var in variables]))))
+    return tuple(sorted(range(len(at)), key=lambda axis: -_pace(at[axis], paces)))
+
+
+def _pace(index: Size, paces: Mapping[Var, int]) -> float:
+    """After how many points of the loops an index first changes."""
+    found = math.inf
+    for atom in (atom for atoms, _ in sym.terms(index) for atom in atoms if not isinstance(atom, Indirect)):
+        if isinstance(atom, Var):
+            found = min(found, paces.get(atom, math.inf))
+        else:
+            slower = sym.hint(atom.b) if isinstance(atom, sym.FloorDiv) else 1
+            found = min(found, min(_pace(operand, paces) for operand in atom.operands) * max(slower, 1))
+    return found
+
+
+def _loop_order(variables: Sequence[Var], accesses: Sequence[tuple[Value, Shape, Order]]) -> tuple[Var, ...]:
+    votes = dict.fromkeys(variables, 0.0)
+    guide: dict[Var, float] | None = None
+    for value, at, order in accesses:
+        offset = sym.offset(at, sym.dense_strides(value.shape, order))
+        steps = {var: typical_step(offset, var) for var in variables}
+        traffic = value.dtype.itemsize * math.prod(sym.hint(var.extent) for var in variables if steps[var])
+        for var in variables:
+            # A short run does not fill a vector.
+            votes[var] += traffic * min(sym.hint(var.extent), 8) * (steps[var] == 1)
+        if guide is None and all(0 < step < math.inf for step in steps.values()):
+            guide = steps
+    ranked = sorted(variables, key=lambda var: -guide[var]) if guide else list(variables)
+    innermost = max(reversed(ranked), key=lambda var: votes[var], default=None)
+    return tuple(sorted(ranked, key=lambda var: var is innermost))

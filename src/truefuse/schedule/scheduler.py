@@ -1,0 +1,141 @@
+"""From a graph without host steps to a list of tasks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from truefuse.engine.plan import Space
+from truefuse.ir import DType, Graph, Node, Op, Value, coming_from, primitives, sym
+from truefuse.schedule import body
+from truefuse.schedule.body import Apply, Arg, Load, Rewriter, Scalar
+from truefuse.schedule.constants import known_values, split_weights
+from truefuse.schedule.fusion import fuse
+from truefuse.schedule.group import Group, pixel_vars
+from truefuse.schedule.kernel import Kernel, Loops, Store, Window
+from truefuse.schedule.layout import Order, choose_layouts
+from truefuse.schedule.loops import normalized, with_loops
+from truefuse.schedule.lowering import Lowering, Read
+from truefuse.schedule.roots import base_of
+from truefuse.schedule.task import Buffer, Task
+
+
+def schedule(graph: Graph, checks: list[str]) -> list[Task]:
+    """Fuses the graph into kernels and lays out their buffers. The messages of its checks are added to `checks`."""
+    graph = with_copies(graph)
+    nodes, weights = split_weights(graph)
+    groups = fuse(nodes, [*graph.inputs, *weights], graph.outputs, checks)
+    buffers: dict[Value | None, Buffer] = {None: Buffer(Space.STATUS, DType.I32, 1)}
+    for space, values, names in (
+        (Space.INPUT, graph.inputs, graph.input_names),
+        (Space.OUTPUT, graph.outputs, graph.output_names),
+    ):
+        for position, (value, name) in enumerate(zip(values, names)):
+            buffers[value] = Buffer(space, value.dtype, value.size, value, layout_of(graph, name, value), position)
+    fixed = {value: buffer.order for value, buffer in buffers.items() if value is not None}
+    for value, order in choose_layouts(groups, fixed, weights).items():
+        if value not in buffers:
+            buffers[value] = Buffer(
+                Space.WEIGHT if value in weights else Space.SLOT, value.dtype, value.size, value, order
+            )
+    return [_task(group, buffers) for group in groups]
+
+
+def layout_of(graph: Graph, name: str, value: Value) -> Order:
+    return tuple(graph.layouts.get(name, range(value.ndim)))
+
+
+def with_copies(graph: Graph) -> Graph:
+    """Gives each output a node that nothing else reads, and convolutions an input that they can lay out.
+
+    A second application changes nothing.
+    """
+    known, new, nodes = known_values(graph), {}, []
+
+    def copy(value: Value) -> Value:
+        with coming_from(value.node.source):
+            nodes.append(Node(Op.ELEMENTWISE, [value], {"fn": "cast"}, [(value.dtype, value.shape)]))
+        nodes[-1].output.label(*value.labels)
+        return nodes[-1].output
+
+    images: dict[Value, Value] = {}
+    for node in graph.nodes:
+        inputs = [new.get(value, value) for value in node.inputs]
+        if node.op is Op.CONV and _is_planar_input(graph, node.inputs[0]):
+            if inputs[0] not in images:
+                images[inputs[0]] = copy(inputs[0])
+            inputs[0] = images[inputs[0]]
+        if inputs != list(node.inputs):
+            with coming_from(node.source):
+                old, node = node, Node(node.op, inputs, node.attrs, [(x.dtype, x.shape) for x in node.outputs])
+            for before, after in zip(old.outputs, node.outputs):
+                new[before] = after
+                after.label(*before.labels)
+        nodes.append(node)
+    read = {value for node in nodes for value in node.inputs}
+    outputs: list[Value] = []
+    for value in (new.get(value, value) for value in graph.outputs):
+        is_copy = value.node.attrs.get("fn") == "cast" and value.node.inputs[0].dtype is value.dtype
+        is_shared = value in read and value.node.op not in (Op.CONCAT, Op.SCATTER)
+        outputs.append(
+            copy(value)
+            if is_shared or (value in known and not is_copy) or value in (*graph.inputs, *outputs)
+            else value
+        )
+    return dataclasses.replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
+
+
+def _is_planar_input(graph: Graph, image: Value) -> bool:
+    """Whether `image` is an input, or a view of one, whose channels do not lie side by side."""
+    base = base_of(image)
+    if base.node.op is not Op.INPUT or image.shape[1] == 1:
+        return False
+    at = primitives.axis_indices(image.shape)
+    strides = sym.dense_strides(base.shape, layout_of(graph, base.node["name"], base))
+    reads = [x for x in body.walk(Lowering({base}).read(image, at)) if isinstance(x, Read)]
+    return isinstance(at[1], sym.Var) and any(sym.coefficient_of(sym.offset(x.at, strides), at[1]) != 1 for x in reads)
+
+
+def _task(group: Group, buffers: Mapping[Value | None, Buffer]) -> Task:
+    args: dict[Buffer, Arg] = {}
+
+    def arg_for(value: Value | None) -> Arg:
+        buffer = buffers[value]
+        return args.setdefault(buffer, Arg(len(args), buffer.dtype, buffer.size, buffer.space is Space.WEIGHT))
+
+    def load(x: Scalar) -> Scalar:
+        return Load(arg_for(x.value), sym.offset(x.at, buffers[x.value].strides), x.mask) if isinstance(x, Read) else x
+
+    rewrite = Rewriter(visit=load)
+    fields = {**group.fields, **{name: rewrite(hook) for name, hook in group.hooks.items()}}
+    stores = []
+    for write in group.writes:
+        value, mask, at = rewrite(write.value), rewrite(write.mask), [rewrite.size(i) for i in write.at]
+        arg = arg_for(write.target)
+        if isinstance(value, Apply) and body.ROUNDINGS.get(value.fn) is arg.dtype and write.combine == "set":
+            value = value.args[0]
+        offset = 0 if write.target is None else sym.offset(at, buffers[write.target].strides)
+        stores.append(Store(arg, offset, value, mask, write.combine))
+    if "windows" in fields:
+        fields["windows"] = tuple(_windows(group, buffers))
+    kernel: Kernel = group.kind(**fields, args=tuple(args.values()), stores=tuple(stores))
+    if isinstance(kernel, Loops):
+        if not kernel.collides:
+            outer, inner = (tuple(var for var in group.order if var in side) for side in (kernel.outer, kernel.inner))
+            kernel = with_loops(kernel, outer, inner, {})
+        kernel = normalized(kernel)
+    sources = group.lowering.sources
+    return Task(kernel, tuple(args), tuple(sorted(sources, key=lambda source: sources[source])))
+
+
+def _windows(group: Group, buffers: Mapping[Value | None, Buffer]) -> Iterator[Window]:
+    conv, image = group.anchor, group.image
+    if conv is None or not isinstance(image, Read) or image.mask is not body.TRUE or image.value not in buffers:
+        return
+    offset = sym.offset(image.at, buffers[image.value].strides)
+    steps = [sym.coefficient_of(offset, var) if isinstance(var, sym.Var) else 0 for var in pixel_vars(conv)]
+    known = [step for step in steps if step is not None and sym.symbols(step) == sym.variables(step)]
+    if len(known) == len(steps):
+        geometry = zip(conv["stride"], conv["dilation"], conv["padding"], conv.inputs[0].shape[2:], known)
+        for (out, tap), (stride, dilation, (before, _), size, step) in zip(group.fields["windows"], geometry):
+            yield Window(out, tap, stride, dilation, before, size, step)
