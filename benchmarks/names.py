@@ -1,0 +1,47 @@
+"""What can be timed. Nothing here imports torch, so the workers start at once."""
+
+import re
+from typing import NamedTuple
+
+# The slowest to build come first, so that they do not end a parallel run alone.
+ZOO = (
+    "rtdetr_r50_b1",
+    "raft_small_b1",
+    "resnet50_b1",
+    "resnet50_b32",
+    "mobilenet_v3_b1",
+    "convnext_tiny_b8",
+    "vit_b16_b1",
+    "bert_b1_s128",
+    "bert_b32_s128",
+    "gpt2_b1_s256",
+    "whisper_enc_b1",
+)
+EXTRA = ("matmul", "tiny")
+DEFAULT_WORKLOADS = {"cuda": ZOO, "cpu": tuple(name for name in ZOO if "_b1_" in f"{name}_")}
+
+DEFAULT_PEERS = {
+    "cuda": ("truefuse", "eager", "eager-graph", "inductor"),
+    "cpu": ("truefuse", "eager", "inductor", "onnxruntime", "openvino"),
+}
+PEERS = {
+    device: (*peers, "max-autotune", "truefuse-dynamic", "truefuse-onnx") for device, peers in DEFAULT_PEERS.items()
+}
+
+
+class GridSampleRow(NamedTuple):
+    input_side: int
+    output_side: int
+    padding: str
+    aligned: bool
+    smooth: bool
+
+    @property
+    def name(self):
+        marks = "_aligned" * self.aligned + "_smooth" * self.smooth
+        return f"grid_{self.input_side}_to_{self.output_side}_{self.padding}{marks}"
+
+    @staticmethod
+    def parse(name):
+        found = re.fullmatch(r"grid_(\d+)_to_(\d+)_(zeros|border)(_aligned)?(_smooth)?", name)
+        return found and GridSampleRow(int(found[1]), int(found[2]), found[3], bool(found[4]), bool(found[5]))

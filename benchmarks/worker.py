@@ -1,0 +1,124 @@
+"""A process that builds one peer for one workload, checks it, and times it when the harness says so."""
+
+import gc
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import machine, peers, workloads
+
+# A peer may be this many times as far from the float32 result as eager is, or else within its dtype's floor.
+_MULTIPLE = 4
+_FLOORS = {torch.float32: 1e-4, torch.float16: 4e-3}
+
+
+class Worker:
+    def build(self, task):
+        self.task, self.runner = task, None
+        gc.collect()
+        torch.set_num_threads(task.threads)
+        workload = workloads.load(task.workload, task.device)
+        exact, flops = _reference(workload)
+        _allow_tf32(task.tf32)
+        workload.to(dtype=workload.dtype)
+        expected = _arrays(workload.model(*workload.inputs))
+        if task.peer in peers.FROM_ONNX:
+            peers.exported(workload, task)
+        read = workload.input_bytes or sum(x.nbytes for x in workload.inputs)
+        written = sum(x.nbytes for x in expected)
+        facts = {"dtype": str(workload.dtype).removeprefix("torch."), "flops": flops}
+        facts["bytes"] = peers.weight_bytes(workload.model) + read + written
+
+        start = time.monotonic()
+        self.runner = peers.PEERS[task.peer](workload, task)
+        self.runner.call()
+        self._wait()
+        facts.update(self.runner.facts, built=(start, time.monotonic()))
+        if task.peer.startswith("truefuse"):
+            facts["memory_bytes"] += written
+
+        for _ in range(2):
+            self.runner.call()
+        error = _error(_arrays(self.runner.call()), exact, workload.ranked)
+        allowed = max(_MULTIPLE * _error(expected, exact, workload.ranked), _FLOORS[workload.dtype])
+        return {**facts, "error": error, "allowed_error": allowed, "matches": error <= allowed}
+
+    def time(self, seconds, least):
+        """The wall time of each call with its sync, after calls that warm the caches and raise the clocks."""
+        self._samples(seconds / 4, 1)
+        return self._samples(seconds, least)
+
+    def profile(self):
+        return self.runner.profile and self.runner.profile()
+
+    def machine(self):
+        return machine.describe(self.task.device, self.task.threads)
+
+    def _samples(self, seconds, least):
+        call, wait, clock = self.runner.call, self._wait, time.perf_counter
+        samples, deadline = [], clock() + seconds
+        while len(samples) < least or clock() < deadline:
+            start = clock()
+            call()
+            wait()
+            samples.append(clock() - start)
+        return samples
+
+    @property
+    def _wait(self):
+        return torch.cuda.synchronize if self.task.device == "cuda" else lambda: None
+
+
+def _allow_tf32(allow):
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allow
+
+
+def _reference(workload):
+    """The outputs in true float32, and the operations in the model's matmuls and convolutions."""
+    _allow_tf32(False)
+    # The counter cannot see inside the fused attention kernels.
+    torch.backends.mha.set_fastpath_enabled(False)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        outputs = _arrays(workload.model(*workload.inputs))
+    torch.backends.mha.set_fastpath_enabled(True)
+    return outputs, counter.get_total_flops()
+
+
+def _arrays(outputs):
+    return [torch.as_tensor(x).clone() for x in tree_leaves(outputs)]
+
+
+def _error(outputs, exact, ranked):
+    """The largest root-mean-square error of an output, relative to that output's own size."""
+    if [x.shape for x in outputs] != [x.shape for x in exact]:
+        raise ValueError(f"the outputs have shapes {[x.shape for x in outputs]}, not {[x.shape for x in exact]}")
+    errors = []
+    for got, wanted in zip(outputs, exact):
+        got, wanted = (x.sort(1).values if ranked else x for x in (got.float(), wanted.float()))
+        errors.append(((got - wanted).norm() / wanted.norm()).nan_to_num(1e30, 1e30).item())
+    return max(errors)
+
+
+def serve(connection):
+    worker = Worker()
+    while True:
+        try:
+            method, *arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            with torch.no_grad():
+                reply = getattr(worker, method)(*arguments), None
+        except Exception as error:
+            reply = None, {"failure": f"{type(error).__name__}: {error}"[:2000], "traceback": traceback.format_exc()}
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))
