@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from truefuse.backends.base import Call, Generated, Options
 from truefuse.backends.cpu import attention, loops, ordered
-from truefuse.backends.cpu.function import Function
+from truefuse.backends.cpu.function import Function, work
 from truefuse.backends.cpu.toolchain import SOURCES, Toolchain, Unit, jobs
+from truefuse.backends.cpu.vectors import VectorWriter
 from truefuse.backends.cpu.writer import Writer
 from truefuse.engine import isa
 from truefuse.engine.plan import KernelCode, Target
@@ -68,10 +69,12 @@ class CpuBackend:
     def _render(self, kernel: Kernel) -> Function:
         if isinstance(kernel, Ordered):
             return ordered.scan(kernel) if kernel.kind in COMBINERS else ordered.sort(kernel)
+        small = True
         if isinstance(kernel, Attention):
-            return attention.by_rows(kernel, Writer(kernel))
+            return attention.by_rows(kernel, Writer(kernel) if small else VectorWriter(kernel, self.isa))
         assert isinstance(kernel, Loops | Contraction)
-        return loops.plain(kernel.as_loops() if isinstance(kernel, Contraction) else kernel)
+        kernel = kernel.as_loops() if isinstance(kernel, Contraction) else kernel
+        return loops.plain(kernel) if small else loops.vectorised(kernel, self.isa)
 
     def _compile(self, functions: Sequence[Function], options: Options) -> tuple[tuple[bytes, ...], dict[str, int]]:
         """The modules, and which of them holds each function."""
@@ -99,9 +102,13 @@ def _routine(name: str) -> Unit:
     return Unit((SOURCES / f"{name}.c").read_text(), ("-O2",), library=False)
 
 
+def _is_small(function: Function) -> bool:
+    return function.header == Writer.header and sym.bounds(function.work)[1] < SMALL_WORK
+
+
 def _groups(functions: Sequence[Function]) -> list[tuple[str, list[Function]]]:
     """Shares the functions out among compiler processes, each with its level of optimisation."""
-    large = {function.name for function in functions if sym.bounds(function.work)[1] >= SMALL_WORK}
+    large = {function.name for function in functions if not _is_small(function)}
     distinct = sorted({f.name: f for f in functions}.values(), key=lambda f: (-len(f.statements), f.name))
     groups = []
     for level in ("-O2", "-O0"):
@@ -111,8 +118,9 @@ def _groups(functions: Sequence[Function]) -> list[tuple[str, list[Function]]]:
     return groups
 
 
-def _source(functions: Iterable[Function]) -> str:
-    return '#include "scalar.h"\n\n' + "\n".join(function.definition for function in functions)
+def _source(functions: Sequence[Function]) -> str:
+    includes = "".join(f'#include "{header}"\n' for header in sorted({function.header for function in functions}))
+    return "\n".join([includes, *(function.definition for function in functions)])
 
 
 def _comment(sources: Sequence[Source]) -> str:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from truefuse.backends.cpu.lanes import operations
 from truefuse.backends.cpu.writer import Writer
-from truefuse.ir import Size, Var, scalar, sym
+from truefuse.ir import Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Apply, Const, Fold, Result, Rewriter, Scalar
+from truefuse.schedule.body import Fold, Result, Rewriter, Scalar
 from truefuse.schedule.kernel import Attention, Contraction, Kernel, Store, extent
 
 
@@ -19,6 +20,7 @@ class Function:
     """A kernel in C. `links` names the fixed routines that it calls, and `work` roughly counts its operations."""
 
     kind: str
+    header: str
     statements: str
     symbols: tuple[Var, ...]
     pieces: Size
@@ -28,7 +30,7 @@ class Function:
 
     @staticmethod
     def of(kind: str, kernel: Kernel, writer: Writer, pieces: Size, links: Sequence[str] = ()) -> Function:
-        return Function(kind, writer.text(), writer.symbols, pieces, writer.scratch, work(kernel), tuple(links))
+        return Function(kind, writer.header, writer.text(), writer.symbols, pieces, writer.scratch, work(kernel), tuple(links))
 
     @cached_property
     def name(self) -> str:
@@ -37,12 +39,6 @@ class Function:
     @property
     def definition(self) -> str:
         return f"KERNEL({self.name}) {{\n{self.statements}}}\n"
-
-
-def operations(node: Scalar) -> int:
-    """The rough cost of one node alone."""
-    rule = scalar.SCALAR_OPS.get(node.fn) if isinstance(node, Apply) else None
-    return rule.cost if rule else not isinstance(node, Const)
 
 
 def work(kernel: Kernel) -> Size:

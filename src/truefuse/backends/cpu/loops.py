@@ -2,20 +2,131 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from truefuse.backends.cpu import lanes
 from truefuse.backends.cpu.function import Function
+from truefuse.backends.cpu.vectors import VectorWriter, parts
 from truefuse.backends.cpu.writer import Writer
-from truefuse.schedule.kernel import Loops
+from truefuse.engine.isa import Isa
+from truefuse.ir import Size, Var, sym
+from truefuse.schedule.body import Fold, Load, Scalar
+from truefuse.schedule.kernel import Loops, Store, Vars, extent, typical_step
+
+_PIECE_COST = 4000
+"""About a microsecond: long enough to hide finding the piece, and short enough to keep the threads level."""
+
+_LINE = 64
+_STREAMS = 16
+"""How many interleaved runs through memory the hardware's prefetcher follows."""
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The order of the outer loops, which of them runs along the lanes, and what the whole kernel then costs."""
+
+    order: Vars
+    along: Var | None
+    cost: float
 
 
 def plain(kernel: Loops) -> Function:
     """Scalar code that one thread runs, in the kernel's own order."""
     writer = Writer(kernel)
     with writer.loops(kernel.outer):
-        for store in kernel.stores:
-            if store.vars.isdisjoint(kernel.inner):
-                writer.store(store)
-        if rows := [store for store in kernel.stores if not store.vars.isdisjoint(kernel.inner)]:
-            with writer.loops(kernel.inner):
-                for store in rows:
-                    writer.store(store)
+        _point(writer, kernel)
     return Function.of("loops", kernel, writer, 1)
+
+
+def vectorised(kernel: Loops, isa: Isa, nest: Nest | None = None, kind: str = "loops") -> Function:
+    if kernel.collides or any(store.combine != "set" for store in kernel.stores):
+        return plain(kernel)
+    writer = VectorWriter(kernel, isa)
+    with _shared_loops(writer, nest or best_nest(kernel, isa.lanes)) as pieces:
+        _point(writer, kernel)
+    return Function.of(kind, kernel, writer, pieces)
+
+
+def _point(writer: Writer, kernel: Loops) -> None:
+    """Everything that happens at one point of the outer loops."""
+    rows = [store for store in kernel.stores if not store.vars.isdisjoint(kernel.inner)]
+    for node in kernel.nodes:
+        if isinstance(node, Fold) and node.over == kernel.inner:
+            writer.value(node)
+    for store in kernel.stores:
+        if store not in rows:
+            writer.store(store)
+    if rows:
+        writer.stores(rows, kernel.inner)
+
+
+def best_nest(kernel: Loops, width: int) -> Nest:
+    """Tries each outer loop along the lanes, and each as the innermost: what does not depend on that is hoisted."""
+    items = parts(kernel.stores)
+    rows = {node.over for node in items if isinstance(node, Fold)} | {kernel.inner}
+    own = {var: choice for over in rows for choice in [lanes.best_variable(items, over, width)] for var in over}
+    nests = []
+    for along in (*reversed(kernel.outer), None):
+        for last in reversed(kernel.outer):
+            order = (*(var for var in kernel.outer if var is not last), last)
+            total = sum(_total_cost(item, order, along, own, width) for item in items)
+            # The scheduler's order suits the memory system in ways that this estimate does not see.
+            nests.append(Nest(order, along, total * (1 if order == kernel.outer else 1.25)))
+    return min(nests, key=lambda nest: nest.cost, default=Nest((), None, 0))
+
+
+def _total_cost(item: Scalar | Store, order: Vars, along: Var | None, own: dict[Var, Var | None], width: int) -> float:
+    """What one node or store costs over the whole kernel. `own` has the lanes that inner loops would choose."""
+    depth = max((position + 1 for position, var in enumerate(order) if var in item.vars), default=0)
+    inner = [var for var in own if var in item.vars]
+    if along not in item.vars and inner and along not in order[:depth]:
+        along = own[inner[-1]]
+    repeats = math.prod(lanes.trips(var, along, width) for var in (*order[:depth], *inner))
+    each = lanes.cost(item, along, width)
+    if isinstance(item, Load | Store) and depth and sym.hint(item.arg.size) * item.arg.dtype.itemsize > 1 << 15:
+        each += _miss_cost(item, (*order[:depth], *inner), along, width)
+    return repeats * each
+
+
+def _miss_cost(access: Load | Store, loops: Sequence[Var], along: Var | None, width: int) -> float:
+    """The cost of the cache lines that one access brings in, unless a recent one or the prefetcher did."""
+    steps = {var: typical_step(access.offset, var) * access.arg.dtype.itemsize for var in loops}
+    lines = min(width * steps[along] / _LINE, width) if along in steps and along is not None else 0
+    reach = 1
+    for var in reversed(loops):
+        step = steps[var] * (width if var is along else 1)
+        if step < _LINE or (step <= 2 * _LINE and lines <= 2):
+            return 0 if reach <= _STREAMS else 2
+        if (reach := reach * lanes.trips(var, along, width)) > 4 * _STREAMS:
+            break
+    return 4 * max(lines, 1) if not math.isinf(max(steps.values())) else 0
+
+
+@contextmanager
+def _shared_loops(writer: VectorWriter, nest: Nest) -> Iterator[Size]:
+    """Opens the outer loops. A piece is a stretch of one of them, with all of those inside it."""
+    order, along, width = nest.order, nest.along, writer.width
+    if not order:
+        yield 1
+        return
+    split, cost = len(order) - 1, max(nest.cost / math.prod(lanes.trips(var, along, width) for var in order), 1)
+    while split and sym.is_static(order[split].extent) and cost * lanes.trips(order[split], along, width) < _PIECE_COST:
+        split, cost = split - 1, cost * lanes.trips(order[split], along, width)
+    cut, trips = order[split], lanes.trips(order[split], along, width)
+    length = math.ceil(_PIECE_COST / cost)
+    if sym.is_static(cut.extent):
+        length = math.ceil(trips / max(trips // length, 1))
+    lengths = [(width if var is along else 1) * (length if var is cut else 1) for var in order[: split + 1]]
+    counters = [sym.loop_var(f"part{i}", sym.ceildiv(var.extent, n)) for i, (var, n) in enumerate(zip(order, lengths))]
+    with writer.pieces(counters):
+        for var, counter, n in zip(order[:split], counters, lengths):
+            writer.bind(var, writer.named(counter * n))
+            if var is along:
+                writer.spread(var)
+        start = counters[-1] * lengths[-1]
+        part = writer.vector_loop if cut is along else writer.loop
+        with part(cut, start, sym.minimum(start + lengths[-1], cut.extent)), writer.nest(order[split + 1 :], along):
+            yield extent(counters)

@@ -44,11 +44,12 @@ def grouped(text: str) -> str:
     return f"({text})" if " " in text else text
 
 
-def index_operation(atom: sym.Binary, a: str, b: str) -> str:
+def index_operation(atom: sym.Binary, a: str, b: str, trusted: bool = True) -> str:
+    """Operands are not `trusted` to lie within their bounds in the lanes past the end of a loop."""
     if isinstance(atom, sym.Min | sym.Max):
         return f"{'imin' if isinstance(atom, sym.Min) else 'imax'}({a}, {b})"
     divides = isinstance(atom, sym.FloorDiv)
-    if sym.bounds(atom.a)[0] >= 0 and sym.bounds(atom.b)[0] >= 1:
+    if trusted and sym.bounds(atom.a)[0] >= 0 and sym.bounds(atom.b)[0] >= 1:
         return f"(u64){grouped(a)} {'/' if divides else '%'} {grouped(b)}"
     return f"{'floor_div' if divides else 'floor_mod'}({a}, {b})"
 
@@ -80,6 +81,8 @@ def operation(fn: str, dtype: DType, operands: Sequence[str], source: DType) -> 
         half = fn.partition("_")[2]
         bits = f"narrow_{half}({a})" if source.is_float else a
         return f"widen_{half}({bits})" if dtype.is_float else bits
+    if fn == "exp_weight":
+        return operation("exp", dtype, operands, source)
     if fn == "neg":
         return f"-{a}"
     if not dtype.is_float and (special := _integer_operation(fn, dtype, a, b)):

@@ -19,21 +19,28 @@ from truefuse.schedule import body
 from truefuse.schedule.body import Apply, Arg, Const, Fold, Index, Indirect, Load, NonNegative, Scalar
 from truefuse.schedule.kernel import Kernel, Store, extent, merged
 
-SHORT_SUM = 64
-"""A float32 accumulator takes at most this many terms. Longer sums are kept in float64."""
+SHORT_SUM = 128
+"""A float32 accumulator takes at most this many terms. Longer sums are kept more precisely."""
 
 
 @dataclass
 class Block:
-    """Nothing is hoisted out of a `barrier`, because it is safe or right only inside."""
+    """Nothing is hoisted out of a `barrier`, because it is safe or right only inside.
+
+    If the block's variable `along` runs along the lanes of vectors, `live` masks off the lanes past its end.
+    """
 
     barrier: bool = False
+    along: Var | None = None
+    live: str = ""
     variables: dict[Var, str] = field(default_factory=dict)
     known: dict[object, str] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
 
 
 class Writer:
+    header = "scalar.h"
+
     def __init__(self, kernel: Kernel) -> None:
         self.blocks = [Block(barrier=True)]
         self.pointers: dict[Arg, str] = {arg: repr(arg) for arg in kernel.args}
@@ -244,6 +251,12 @@ class Writer:
 
     def accumulate(self, total: str, combine: str, term: Scalar) -> None:
         self.line(f"{total} = {syntax.operation(combine, term.dtype, [total, self.value(term)], term.dtype)};")
+
+    def stores(self, stores: Sequence[Store], variables: Sequence[Var]) -> None:
+        """Writes the stores at every point of `variables`."""
+        with self.loops(variables):
+            for store in stores:
+                self.store(store)
 
     def store(self, store: Store) -> None:
         if store.mask is body.FALSE:
