@@ -69,7 +69,7 @@ class CpuBackend:
     def _render(self, kernel: Kernel) -> Function:
         if isinstance(kernel, Ordered):
             return ordered.scan(kernel) if kernel.kind in COMBINERS else ordered.sort(kernel)
-        small = True
+        small = sym.bounds(work(kernel))[1] < SMALL_WORK
         if isinstance(kernel, Attention):
             return attention.by_rows(kernel, Writer(kernel) if small else VectorWriter(kernel, self.isa))
         assert isinstance(kernel, Loops | Contraction)

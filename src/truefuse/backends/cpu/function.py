@@ -30,7 +30,9 @@ class Function:
 
     @staticmethod
     def of(kind: str, kernel: Kernel, writer: Writer, pieces: Size, links: Sequence[str] = ()) -> Function:
-        return Function(kind, writer.header, writer.text(), writer.symbols, pieces, writer.scratch, work(kernel), tuple(links))
+        return Function(
+            kind, writer.header, writer.text(), writer.symbols, pieces, writer.scratch, work(kernel), tuple(links)
+        )
 
     @cached_property
     def name(self) -> str:

@@ -1,0 +1,119 @@
+/* Vector float32 functions. The polynomials are minimax fits, and each result is within 2.5 units in the last place.
+   NaN, the infinities and subnormal numbers are treated as the C library treats them. */
+#pragma once
+
+#define V vsplat_f32
+
+INLINE vf32 horner(vf32 x, int count, const f32 *coefficients) {
+    vf32 sum = V(coefficients[0]);
+#pragma GCC unroll 8
+    for (int i = 1; i < count; i++) sum = vfma(sum, x, V(coefficients[i]));
+    return sum;
+}
+#define POLYNOMIAL(x, ...) horner(x, sizeof((f32[]){__VA_ARGS__}) / sizeof(f32), (const f32[]){__VA_ARGS__})
+
+INLINE vf32 with_sign_of(vf32 size, vf32 x) { return (vf32)((vu32)size | (vu32)x & 0x80000000); }
+
+/* Adding this rounds to a whole number, which then stands in the low bits. */
+#define ROUNDER 0x1.8p23f
+
+/* x * 2^n, for `shifted` = n + ROUNDER and |n| < 250. */
+INLINE vf32 scaled(vf32 x, vf32 shifted) {
+#if LANES == 16
+    return __builtin_ia32_scalefps512_mask(x, shifted - ROUNDER, x, 0xffff, 4);
+#else
+    vi32 n = (vi32)shifted - (vi32)V(ROUNDER), half = n >> 1;
+    return x * (vf32)(half + 127 << 23) * (vf32)(n - half + 127 << 23);
+#endif
+}
+
+/* e^r - 1, for |r| <= ln(2) / 2. */
+INLINE vf32 small_expm1(vf32 r) {
+    return vfma(POLYNOMIAL(r, 0.0013946454f, 0.008366589f, 0.04166628f, 0.16666543f, 0.5f), r * r, r);
+}
+
+/* r, with x = n ln(2) + r. The first part of ln(2) is short, so its product is exact. */
+INLINE vf32 reduced(vf32 x, vf32 *shifted) {
+    *shifted = vfma(x, V(1.44269504f), V(ROUNDER));
+    vf32 n = *shifted - ROUNDER;
+    return vfma(n, V(-1.42860677e-6f), vfma(n, V(-0.693145752f), x));
+}
+
+INLINE vf32 bounded_exp(vf32 x) {
+    vf32 shifted, r = reduced(x, &shifted);
+    return scaled(small_expm1(r) + 1, shifted);
+}
+
+INLINE vf32 bounded_exp2(vf32 x) {
+    vf32 shifted = x + ROUNDER;
+    return scaled(small_expm1((x - (shifted - ROUNDER)) * 0.693147181f) + 1, shifted);
+}
+
+/* Underflow costs a hundred cycles on Intel cores, and masked scores are common. So those lanes compute e^0. */
+INLINE vf32 exp_above(f32 least, vf32 x) {
+    vboolean vanishes = vlt_f32(x, V(least));
+    return vwhere_f32(vanishes, V(0), bounded_exp(vwhere_f32(vanishes, V(0), vbelow(V(89), x))));
+}
+
+INLINE vf32 vexp_f32(vf32 x) { return exp_above(-104, x); }
+INLINE vf32 vexp2_f32(vf32 x) { return bounded_exp2(vabove(V(-151), vbelow(V(129), x))); }
+
+/* For the weights of a softmax, the greatest of which is 1. Those below 1e-26 are 0, so no product is subnormal. */
+INLINE vf32 vexp_weight_f32(vf32 x) { return exp_above(-60, x); }
+
+INLINE vf32 vexpm1_f32(vf32 x) {
+    vf32 shifted, small = small_expm1(reduced(vabove(V(-20), vbelow(V(89), x)), &shifted));
+    /* Half the power, because 2^128 is out of range while the result may not be. */
+    vf32 half = scaled(V(0.5f), shifted);
+    return vwhere_f32(vlt_f32(vabs_f32(x), V(1e-8f)), x, vfma(small, half, half - 0.5f) * 2);
+}
+
+INLINE vf32 vtanh_f32(vf32 x) {
+    vf32 size = vbelow(V(10), vabs_f32(x)), square = size * size;
+    vf32 rest = POLYNOMIAL(square, -0.005910618f, 0.020809807f, -0.053788133f, 0.13331978f, -0.33333302f);
+    vf32 near = vfma(rest * square, size, size), far = 1 - 2 / (bounded_exp(size + size) + 1);
+    return with_sign_of(vwhere_f32(vlt_f32(size, V(0.6f)), near, far), x);
+}
+
+INLINE vf32 verf_f32(vf32 x) {
+    vf32 size = vbelow(V(4), vabs_f32(x));
+    vf32 rest = POLYNOMIAL(size * size, -0.00061112916f, 0.005016228f, -0.026781958f, 0.1128223f, -0.37612534f, 0.12837915f);
+    vf32 log2_erfc = POLYNOMIAL(size, 0.00020768763f, -0.0036590174f, 0.02920283f, -0.1441634f, -0.9256121f, -1.6232754f,
+                                -0.00111726f);
+    return with_sign_of(vwhere_f32(vlt_f32(size, V(0.9f)), vfma(rest, size, size), 1 - bounded_exp2(log2_erfc)), x);
+}
+
+/* ln(m), with x = m * 2^exponent and m within a factor √2 of 1. */
+INLINE vf32 log_parts(vf32 x, vf32 *exponent) {
+    vboolean subnormal = vlt_f32(x, V(0x1p-126f));
+    vi32 bits = (vi32)vwhere_f32(subnormal, x * 0x1p23f, x), power = bits - 0x3f3504f3 >> 23;
+    *exponent = CONVERT(power, vf32) - vwhere_f32(subnormal, V(23), V(0));
+    vf32 f = (vf32)(bits - (power << 23)) - 1;
+    vf32 rest = POLYNOMIAL(f, -0.07862152f, 0.12883553f, -0.13128673f, 0.14180934f, -0.16624543f, 0.20002297f, -0.2500081f,
+                           0.33333316f);
+    return vfma(vfma(rest, f, V(-0.5f)), f * f, f);
+}
+
+INLINE vf32 log_with_edges(vf32 x, vf32 usual) {
+    vf32 at_most_zero = vwhere_f32(veq_f32(x, V(0)), V(-INFINITY), V(NAN));
+    return vwhere_f32(vlt_f32(V(0), x), vwhere_f32(vlt_f32(x, V(INFINITY)), usual, x), at_most_zero);
+}
+
+INLINE vf32 vlog_f32(vf32 x) {
+    vf32 exponent, rest = log_parts(x, &exponent);
+    return log_with_edges(x, vfma(exponent, V(0.693145752f), vfma(exponent, V(1.42860677e-6f), rest)));
+}
+
+INLINE vf32 vlog2_f32(vf32 x) {
+    vf32 exponent, rest = log_parts(x, &exponent);
+    return log_with_edges(x, vfma(rest, V(1.44269504f), exponent));
+}
+
+INLINE vf32 vlog1p_f32(vf32 x) {
+    /* The first-order correction for what rounding 1 + x drops. */
+    vf32 sum = x + 1, dropped = (x - (sum - 1)) / sum;
+    vf32 result = vlog_f32(sum) + vwhere_f32(veq_f32(dropped, dropped), dropped, V(0));
+    return vwhere_f32(veq_f32(x, V(0)), x, result);
+}
+
+#undef V

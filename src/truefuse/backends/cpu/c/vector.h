@@ -1,0 +1,253 @@
+/* Vectors of LANES elements. Each operation has a portable form, and most have one for x86 that compilers would miss.
+
+   A `vboolean` is a mask. &, | and ^ work on it; all else goes through the helpers. Lanes that a mask turns off
+   never touch memory. */
+#pragma once
+#include "scalar.h"
+
+#if defined __AVX512F__
+#define LANES 16
+#define LANE_IDS ((vi32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+#elif defined __AVX2__
+#define LANES 8
+#define LANE_IDS ((vi32){0, 1, 2, 3, 4, 5, 6, 7})
+#else
+#define LANES 4
+#define LANE_IDS ((vi32){0, 1, 2, 3})
+#endif
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define EACH_LANE for (int lane = 0; lane < LANES; lane++)
+#define CONVERT __builtin_convertvector
+
+#define DEFINE_VECTOR(T)                                                     \
+    typedef T v##T __attribute__((vector_size(LANES * sizeof(T))));          \
+    typedef v##T unaligned_##T __attribute__((aligned(1), may_alias));       \
+    INLINE v##T vsplat_##T(T x) { return x - (v##T){0}; }                    \
+    INLINE v##T vload_##T(const T *p) { return *(const unaligned_##T *)p; }  \
+    INLINE void vstore_##T(T *p, v##T x) { *(unaligned_##T *)p = x; }
+#define EACH_TYPE(DO) DO(i8) DO(i16) DO(i32) DO(i64) DO(u8) DO(u16) DO(u32) DO(u64) DO(f32) DO(f64)
+EACH_TYPE(DEFINE_VECTOR)
+
+/* Masks. `vmask` and `vbits` convert from and to lanes of all ones or all zeros. */
+
+#if LANES == 16
+typedef u16 vboolean;
+INLINE vboolean vmask(vi32 bits) { return __builtin_ia32_cvtd2mask512(bits); }
+INLINE vi32 vbits(vboolean m) { return __builtin_ia32_cvtmask2d512(m); }
+INLINE vboolean vsplat_boolean(boolean x) { return -x; }
+INLINE vboolean vfirst(i64 count) { return count < LANES ? (1u << count) - 1 : 0xffff; }
+INLINE u32 vlanes_on(vboolean m) { return m; }
+#define DEFINE_COMPARISON(name, sign, for_floats, for_integers)                                                      \
+    INLINE vboolean name##_f32(vf32 a, vf32 b) { return __builtin_ia32_cmpps512_mask(a, b, for_floats, 0xffff, 4); } \
+    INLINE vboolean name##_i32(vi32 a, vi32 b) { return __builtin_ia32_cmpd512_mask(a, b, for_integers, 0xffff); }
+#else
+typedef vi32 vboolean;
+INLINE vboolean vmask(vi32 bits) { return bits; }
+INLINE vi32 vbits(vboolean m) { return m; }
+INLINE vboolean vsplat_boolean(boolean x) { return vsplat_i32(-x); }
+INLINE vboolean vfirst(i64 count) { return LANE_IDS < (i32)imin(count, LANES); }
+INLINE u32 vlanes_on(vboolean m) {
+#if LANES == 8
+    return __builtin_ia32_movmskps256((vf32)m);
+#else
+    vi32 bits = m & 1 << LANE_IDS;
+    return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+#define DEFINE_COMPARISON(name, sign, for_floats, for_integers)     \
+    INLINE vboolean name##_f32(vf32 a, vf32 b) { return a sign b; } \
+    INLINE vboolean name##_i32(vi32 a, vi32 b) { return a sign b; }
+#endif
+DEFINE_COMPARISON(veq, ==, 0, 0)
+DEFINE_COMPARISON(vne, !=, 4, 4)
+DEFINE_COMPARISON(vlt, <, 17, 1)
+DEFINE_COMPARISON(vle, <=, 18, 2)
+
+INLINE boolean vall(vboolean m) { return vlanes_on(m) == (1u << LANES) - 1; }
+#define EACH_LANE_OF(m) for (u32 on = vlanes_on(m), lane; on && (lane = __builtin_ctz(on), 1); on &= on - 1)
+
+INLINE vf32 vwhere_f32(vboolean m, vf32 yes, vf32 no) {
+#if LANES == 16 && !defined __clang__
+    return __builtin_ia32_blendmps_512_mask(no, yes, m);
+#elif LANES == 8
+    return __builtin_ia32_blendvps256(no, yes, (vf32)m);
+#else
+    return (vf32)((vi32)yes & vbits(m) | (vi32)no & ~vbits(m));
+#endif
+}
+INLINE vi32 vwhere_i32(vboolean m, vi32 yes, vi32 no) { return (vi32)vwhere_f32(m, (vf32)yes, (vf32)no); }
+
+/* Masked and indexed memory. Loads give zero in the lanes that are off. */
+
+#define DEFINE_MASKED(T)                                            \
+    HELPER v##T vload_some_##T(const T *p, vboolean m) {            \
+        v##T x = {0};                                               \
+        EACH_LANE_OF(m) x[lane] = p[lane];                          \
+        return x;                                                   \
+    }                                                               \
+    INLINE v##T vload_where_##T(const T *p, vboolean m) {           \
+        return vall(m) ? vload_##T(p) : vload_some_##T(p, m);       \
+    }                                                               \
+    INLINE void vstore_where_##T(T *p, v##T x, vboolean m) {        \
+        if (vall(m)) vstore_##T(p, x);                              \
+        else EACH_LANE_OF(m) p[lane] = x[lane];                     \
+    }
+DEFINE_MASKED(i8) DEFINE_MASKED(i16) DEFINE_MASKED(i64) DEFINE_MASKED(u8) DEFINE_MASKED(u16) DEFINE_MASKED(u32)
+DEFINE_MASKED(u64) DEFINE_MASKED(f64)
+
+#define GATHER(T, p, at, m) ({ v##T x = {0}; EACH_LANE_OF(m) x[lane] = (p)[(at)[lane]]; x; })
+#define SCATTER(p, at, x, m) EACH_LANE_OF(m) (p)[(at)[lane]] = (x)[lane]
+
+#if LANES == 16
+INLINE vf32 vload_where_f32(const f32 *p, vboolean m) { return __builtin_ia32_loadups512_mask(p, (vf32){0}, m); }
+INLINE void vstore_where_f32(f32 *p, vf32 x, vboolean m) { __builtin_ia32_storeups512_mask(p, x, m); }
+INLINE vf32 vgather_f32(const f32 *p, vi32 at, vboolean m) { return __builtin_ia32_gathersiv16sf((vf32){0}, p, at, m, 4); }
+#elif LANES == 8
+INLINE vf32 vload_where_f32(const f32 *p, vboolean m) { return __builtin_ia32_maskloadps256((const vf32 *)p, m); }
+INLINE void vstore_where_f32(f32 *p, vf32 x, vboolean m) {
+    if (vall(m)) vstore_f32(p, x); /* AMD's masked stores are slow */
+    else __builtin_ia32_maskstoreps256((vf32 *)p, m, x);
+}
+#ifdef __clang__
+#define __builtin_ia32_gathersiv8sf __builtin_ia32_gatherd_ps256
+#endif
+INLINE vf32 vgather_f32(const f32 *p, vi32 at, vboolean m) { return __builtin_ia32_gathersiv8sf((vf32){0}, p, at, (vf32)m, 4); }
+#else
+DEFINE_MASKED(f32)
+INLINE vf32 vgather_f32(const f32 *p, vi32 at, vboolean m) {
+    if (vall(m)) return (vf32){p[at[0]], p[at[1]], p[at[2]], p[at[3]]};
+    return GATHER(f32, p, at, m);
+}
+#endif
+INLINE vi32 vload_where_i32(const i32 *p, vboolean m) { return (vi32)vload_where_f32((const f32 *)p, m); }
+INLINE void vstore_where_i32(i32 *p, vi32 x, vboolean m) { vstore_where_f32((f32 *)p, (vf32)x, m); }
+INLINE vi32 vgather_i32(const i32 *p, vi32 at, vboolean m) { return (vi32)vgather_f32((const f32 *)p, at, m); }
+
+/* Arithmetic. `vabove` and `vbelow` are a maximum and a minimum that give `b` if either operand is NaN. */
+
+#define BY_LANE(expression) ({ vf32 result; EACH_LANE result[lane] = expression; result; })
+#define ON_NEON(instruction, x) ({ vf32 result; __asm__(instruction " %0.4s, %1.4s" : "=w"(result) : "w"(x)); result; })
+
+#if LANES == 16
+#define ROUNDED(x, mode, neon, portable) __builtin_ia32_rndscaleps_mask(x, mode, x, 0xffff, 4)
+#ifdef __clang__
+INLINE vf32 vabove(vf32 a, vf32 b) { return __builtin_ia32_maxps512(a, b, 4); }
+INLINE vf32 vbelow(vf32 a, vf32 b) { return __builtin_ia32_minps512(a, b, 4); }
+INLINE vf32 vsqrt_f32(vf32 x) { return __builtin_ia32_sqrtps512(x, 4); }
+#else
+INLINE vf32 vabove(vf32 a, vf32 b) { return __builtin_ia32_maxps512_mask(a, b, a, 0xffff, 4); }
+INLINE vf32 vbelow(vf32 a, vf32 b) { return __builtin_ia32_minps512_mask(a, b, a, 0xffff, 4); }
+INLINE vf32 vsqrt_f32(vf32 x) { return __builtin_ia32_sqrtps512_mask(x, x, 0xffff, 4); }
+#endif
+INLINE vf32 vfma(vf32 a, vf32 b, vf32 c) { return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, 4); }
+#elif LANES == 8
+#define ROUNDED(x, mode, neon, portable) __builtin_ia32_roundps256(x, mode)
+INLINE vf32 vabove(vf32 a, vf32 b) { return __builtin_ia32_maxps256(a, b); }
+INLINE vf32 vbelow(vf32 a, vf32 b) { return __builtin_ia32_minps256(a, b); }
+INLINE vf32 vsqrt_f32(vf32 x) { return __builtin_ia32_sqrtps256(x); }
+INLINE vf32 vfma(vf32 a, vf32 b, vf32 c) { return __builtin_ia32_vfmaddps256(a, b, c); }
+#else
+INLINE vf32 vabove(vf32 a, vf32 b) { return vwhere_f32(a > b, a, b); }
+INLINE vf32 vbelow(vf32 a, vf32 b) { return vwhere_f32(a < b, a, b); }
+#ifdef __aarch64__
+#define ROUNDED(x, mode, neon, portable) ON_NEON(neon, x)
+INLINE vf32 vsqrt_f32(vf32 x) { return ON_NEON("fsqrt", x); }
+INLINE vf32 vfma(vf32 a, vf32 b, vf32 c) {
+    __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+    return c;
+}
+#else
+#define ROUNDED(x, mode, neon, portable) BY_LANE(portable(x[lane]))
+INLINE vf32 vsqrt_f32(vf32 x) { return BY_LANE(__builtin_sqrtf(x[lane])); }
+INLINE vf32 vfma(vf32 a, vf32 b, vf32 c) { return a * b + c; }
+#endif
+#endif
+
+INLINE vf32 vround_f32(vf32 x) { return ROUNDED(x, 8, "frintn", __builtin_rintf); }
+INLINE vf32 vfloor_f32(vf32 x) { return ROUNDED(x, 9, "frintm", __builtin_floorf); }
+INLINE vf32 vceil_f32(vf32 x) { return ROUNDED(x, 10, "frintp", __builtin_ceilf); }
+INLINE vf32 vtrunc_f32(vf32 x) { return ROUNDED(x, 11, "frintz", __builtin_truncf); }
+INLINE vf32 vabs_f32(vf32 x) { return (vf32)((vi32)x & 0x7fffffff); }
+INLINE vf32 vmax_f32(vf32 a, vf32 b) { return vwhere_f32(veq_f32(a, a), vabove(a, b), a); }
+INLINE vf32 vmin_f32(vf32 a, vf32 b) { return vwhere_f32(veq_f32(a, a), vbelow(a, b), a); }
+INLINE vi32 vmax_i32(vi32 a, vi32 b) { return vwhere_i32(vlt_i32(a, b), b, a); }
+INLINE vi32 vmin_i32(vi32 a, vi32 b) { return vwhere_i32(vlt_i32(a, b), a, b); }
+INLINE vi32 vabs_i32(vi32 x) { return vmax_i32(x, -x); }
+
+/* Truncates and wraps, as a cast through int64 does. */
+INLINE vi32 vwhole(vf32 x) {
+    vi32 whole = CONVERT(x, vi32);
+    vboolean large = vle_f32(vsplat_f32(0x1p31f), vabs_f32(x));
+    if (__builtin_expect(vlanes_on(large), 0)) whole = CONVERT(CONVERT(x, vi64), vi32);
+    return whole;
+}
+
+/* The 16-bit floats. */
+
+INLINE vf32 vwiden_bf16(vu16 x) { return (vf32)(CONVERT(x, vu32) << 16); }
+INLINE vu16 vnarrow_bf16(vf32 x) {
+    vu32 bits = (vu32)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    vboolean loses_nan = veq_i32((vi32)bits & 0x7f0000, (vi32){0});
+    vi32 nan = vwhere_i32(loses_nan, (vi32)bits | 0x400000, (vi32)bits);
+    return CONVERT((vu32)vwhere_i32(veq_f32(x, x), (vi32)rounded, nan) >> 16, vu16);
+}
+#if LANES == 16
+INLINE vf32 vwiden_f16(vu16 x) { return __builtin_ia32_vcvtph2ps512_mask((vi16)x, (vf32){0}, 0xffff, 4); }
+INLINE vu16 vnarrow_f16(vf32 x) { return (vu16)__builtin_ia32_vcvtps2ph512_mask(x, 0, (vi16){0}, 0xffff); }
+#elif LANES == 8
+INLINE vf32 vwiden_f16(vu16 x) {
+    vf32 wide;
+    __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"(x));
+    return wide;
+}
+INLINE vu16 vnarrow_f16(vf32 x) { return (vu16)__builtin_ia32_vcvtps2ph256(x, 0); }
+#elif defined __aarch64__
+typedef __fp16 vhalf __attribute__((vector_size(8)));
+INLINE vf32 vwiden_f16(vu16 x) { return CONVERT((vhalf)x, vf32); }
+INLINE vu16 vnarrow_f16(vf32 x) { return (vu16)CONVERT(x, vhalf); }
+#else
+INLINE vf32 vwiden_f16(vu16 x) { return BY_LANE(widen_f16(x[lane])); }
+INLINE vu16 vnarrow_f16(vf32 x) { return (vu16){narrow_f16(x[0]), narrow_f16(x[1]), narrow_f16(x[2]), narrow_f16(x[3])}; }
+#endif
+
+/* Across the lanes. Every lane of the result holds the answer. */
+
+#ifdef __clang__
+#define SWAPPED(x, distance) ({ __typeof__(x) swapped; EACH_LANE swapped[lane] = x[lane ^ distance]; swapped; })
+#else
+#define SWAPPED(x, distance) __builtin_shuffle(x, LANE_IDS ^ distance)
+#endif
+#define vadd(a, b) ((a) + (b))
+#define vmul(a, b) ((a) * (b))
+#define ACROSS(combine, x) ({                                  \
+    __typeof__(x) all = x;                                     \
+    if (LANES > 8) all = combine(all, SWAPPED(all, 8 % LANES)); \
+    if (LANES > 4) all = combine(all, SWAPPED(all, 4 % LANES)); \
+    all = combine(all, SWAPPED(all, 2));                       \
+    combine(all, SWAPPED(all, 1));                             \
+})
+
+/* A long sum: the latest few terms, the total of the rest, and what rounding has dropped from that. */
+typedef struct {
+    vf32 recent, total, dropped;
+    int count;
+} vsum;
+
+INLINE void vsum_carry(vsum *sum) {
+    vf32 total = sum->total + sum->recent, taken = total - sum->total;
+    sum->dropped += (sum->total - (total - taken)) + (sum->recent - taken);
+    sum->total = total, sum->recent = (vf32){0}, sum->count = 0;
+}
+
+/* Call this after each addition to `recent`. Carrying only now and then keeps the loop at one addition a term. */
+INLINE void vsum_step(vsum *sum) {
+    if (__builtin_expect(++sum->count == 32, 0)) vsum_carry(sum);
+}
+
+INLINE vf32 vsum_result(vsum sum) {
+    vsum_carry(&sum);
+    return sum.total + vwhere_f32(veq_f32(sum.dropped, sum.dropped), sum.dropped, (vf32){0});
+}
+
+#include "functions.h"

@@ -1,0 +1,320 @@
+"""Writes vector code. Inside a loop that runs along the lanes, whatever depends on its variable is a vector."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from truefuse.backends.cpu import lanes, syntax
+from truefuse.backends.cpu.lanes import NATIVE, held_as
+from truefuse.backends.cpu.syntax import INFIX, ctype, grouped
+from truefuse.backends.cpu.writer import SHORT_SUM, Block, Writer
+from truefuse.engine.isa import Isa
+from truefuse.ir import DType, Size, Var, scalar, sym
+from truefuse.schedule import body
+from truefuse.schedule.body import Apply, Const, Fold, Index, Indirect, Load, NonNegative, Scalar
+from truefuse.schedule.kernel import Kernel, Store
+
+F32, I32, I64, BOOL = DType.F32, DType.I32, DType.I64, DType.BOOL
+_ON_MASKS = {
+    "and": "{0} & {1}",
+    "min": "{0} & {1}",
+    "or": "{0} | {1}",
+    "max": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "ne": "{0} ^ {1}",
+    "eq": "~({0} ^ {1})",
+    "lt": "~{0} & {1}",
+    "le": "~{0} | {1}",
+    "not": "~{0}",
+    "where": "({0} & {1}) | (~{0} & {2})",
+}
+
+
+class VectorWriter(Writer):
+    header = "vector.h"
+
+    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+        super().__init__(kernel)
+        self.isa, self.width = isa, isa.lanes
+
+    @contextmanager
+    def vector_loop(self, var: Var, start: Size = 0, stop: Size | None = None) -> Iterator[None]:
+        """Like `loop`, a vector at a time. `start` is a multiple of the width, and so is `stop` unless it ends `var`."""
+        with self.loop(var, start, stop, self.width):
+            self.spread(var)
+            yield
+
+    def spread(self, var: Var) -> None:
+        """Makes `var`, which the current block binds to a multiple of the width, run along the lanes."""
+        self.blocks[-1].along = var
+        if sym.mod(var.extent, self.width) != 0:
+            self.blocks[-1].live = self.define("vboolean", f"vfirst({self.index(var.extent - var)})", "live")
+
+    @contextmanager
+    def nest(self, variables: Sequence[Var], along: Var | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for var in variables:
+                stack.enter_context(self.vector_loop(var) if var is along else self.loop(var))
+            yield
+
+    def stores(self, stores: Sequence[Store], variables: Sequence[Var]) -> None:
+        """Writes the stores at every point of `variables`, along the lanes if that pays and none are in use."""
+        free = not any(self._lanes_of(store.vars) for store in stores)
+        along = lanes.best_variable(parts(stores), variables, self.width) if free else None
+        with self.nest(variables, along):
+            for store in stores:
+                self.store(store)
+
+    def _lanes_of(self, variables: frozenset[Var]) -> Block | None:
+        """The block along whose lanes something with these variables varies."""
+        for block in reversed(self.blocks):
+            if block.along in variables:
+                return block
+            variables = variables.difference(block.variables)
+        return None
+
+    def vector(self, node: Scalar, dtype: DType | None = None) -> str:
+        """`node` in every lane. `dtype` chooses between the two ways to hold an int64."""
+        dtype, name = dtype or held_as(node), self.value(node)
+        if not self._lanes_of(node.vars):
+            return f"vsplat_{ctype(dtype)}({name})"
+        return name if held_as(node) is dtype else f"CONVERT({name}, v{dtype})"
+
+    def compute(self, node: Scalar) -> str:
+        block = self._lanes_of(node.vars)
+        if block is None or block.along is None:
+            return super().compute(node)
+        if isinstance(node, Index):
+            text = self._indices(node.at, block.along, held_as(node))
+        elif isinstance(node, NonNegative):
+            text = self._nonnegative(node.at, block.along)
+        elif isinstance(node, Load):
+            text = self._load(node, block)
+        else:
+            assert isinstance(node, Apply)
+            text = self._apply(node)
+        return self.define(f"v{ctype(held_as(node))}", text)
+
+    def _indices(self, size: Size, var: Var, dtype: DType) -> str:
+        """An index expression in every lane."""
+
+        def factor(atom: sym.Atom) -> str:
+            if var not in atom.vars:
+                return f"({dtype}){self.index(atom)}"
+            if isinstance(atom, Indirect):
+                return self.vector(atom.position, dtype)
+            if isinstance(atom, sym.Binary):
+                return _converted(*self._index_operation(atom, var), dtype)
+            return f"({_converted('LANE_IDS', I32, dtype)} + ({dtype}){self.index(var)})"
+
+        varying = lanes.varying_part(size, var)
+        uniform = f"vsplat_{dtype}({self.index(size - varying)})"
+        if varying == 0:
+            return uniform
+        return syntax.polynomial(varying, factor) + f" + {uniform}" * (varying != size)
+
+    def _index_operation(self, atom: sym.Binary, var: Var) -> tuple[str, DType]:
+        dtype = I32 if lanes.fits_int32(atom) else I64
+        if not (name := self.recall((atom, "lanes"), atom.vars)):
+            a, b = (self.define(f"v{dtype}", self._indices(x, var, dtype)) for x in atom.operands)
+            if not lanes.is_direct_index(atom):
+                name = self._by_lane(dtype, syntax.index_operation(atom, f"{a}[lane]", f"{b}[lane]", trusted=False))
+            elif isinstance(atom, sym.Min | sym.Max):
+                name = self.define("vi32", f"v{type(atom).__name__.lower()}_i32({a}, {b})")
+            else:
+                name = self.define("vi32", f"(vi32)((vu32){a} {'%' if isinstance(atom, sym.Mod) else '/'} {atom.b})")
+            self.blocks[-1].known[atom, "lanes"] = name
+        return name, dtype
+
+    def _nonnegative(self, at: Size, var: Var) -> str:
+        if lanes.fits_int32(at):
+            return f"vle_i32(vsplat_i32(0), {self._indices(at, var, I32)})"
+        step = lanes.stride(at, var, self.width)
+        if isinstance(step, int) and abs(step) < 2**24:
+            return f"vle_i32(vsplat_i32(imax(imin({self.index(-at)}, 1 << 30), -1 << 30)), LANE_IDS * {step})"
+        return f"vmask(~CONVERT(({self._indices(at, var, I64)}) >> 63, vi32))"
+
+    def _place(self, access: Load | Store, var: Var) -> tuple[str, str | None, DType]:
+        """An address, and the lanes' offsets from it with their type, unless the lanes are adjacent."""
+        step = lanes.stride(access.offset, var, self.width)
+        if step == 1:
+            return self.address(access.arg, access.offset), None, I32
+        if step is not None and lanes.fits_int32(step * self.width):
+            return (
+                self.address(access.arg, access.offset),
+                self.define("vi32", f"LANE_IDS * (i32)({self.index(step)})"),
+                I32,
+            )
+        varying = lanes.varying_part(access.offset, var)
+        dtype = I32 if lanes.fits_int32(varying) else I64
+        at = self.define(f"v{dtype}", self._indices(varying, var, dtype))
+        return self.address(access.arg, access.offset - varying), at, dtype
+
+    def _masks(self, mask: Scalar, block: Block) -> tuple[str, str]:
+        """The part of a mask that all lanes share, and the part that they do not. Either may be empty."""
+        shared = body.all_of(x for x in body.conjuncts(mask) if block.along not in x.vars)
+        own = body.all_of(x for x in body.conjuncts(mask) if block.along in x.vars)
+        each = [self.value(own)] * (own is not body.TRUE) + [block.live] * bool(block.live)
+        return "" if shared is body.TRUE else self.value(shared), " & ".join(each)
+
+    def _load(self, load: Load, block: Block) -> str:
+        assert block.along is not None
+        dtype, (shared, each) = load.arg.dtype, self._masks(load.mask, block)
+        kind, (address, at, width) = _stored_as(dtype), self._place(load, block.along)
+        if at is None:
+            text = f"vload_where_{kind}({address}, {each})" if each else f"vload_{kind}({address})"
+        else:
+            call = f"vgather_{kind}(" if kind in (F32, I32) and width is I32 else f"GATHER({kind}, "
+            text = f"{call}{address}, {at}, {each or 'vsplat_boolean(1)'})"
+        text = f"{shared} ? {text} : (v{kind}){{0}}" if shared else text
+        if dtype is BOOL:
+            return f"vne_i32(CONVERT({text}, vi32), vsplat_i32(0))"
+        return f"vwiden_{dtype}({text})" if dtype.is_half else text
+
+    def store(self, store: Store) -> None:
+        block = self._lanes_of(store.vars)
+        if block is None or block.along is None or store.mask is body.FALSE:
+            return super().store(store)
+        assert store.combine == "set"
+        dtype, (shared, each) = store.arg.dtype, self._masks(store.mask, block)
+        kind, (address, at, _) = _stored_as(dtype), self._place(store, block.along)
+        value = self.vector(store.value, dtype.wide)
+        value = f"CONVERT(-vbits({value}), vu8)" if dtype is BOOL else value
+        value = f"vnarrow_{dtype}({value})" if dtype.is_half else value
+        if at is None:
+            text = f"vstore_where_{kind}({address}, {value}, {each})" if each else f"vstore_{kind}({address}, {value})"
+        else:
+            text = f"SCATTER({address}, {at}, {self.define(f'v{kind}', value)}, {each or 'vsplat_boolean(1)'})"
+        return self.line(f"if ({shared}) {text};" if shared else f"{text};")
+
+    def _apply(self, node: Apply) -> str:
+        fn, source, dtype = node.fn, lanes.working_type(node), held_as(node)
+        args = list(node.args)
+        operands = [self.vector(x, BOOL if x.dtype is BOOL else source) for x in args]
+        if not lanes.is_direct(node):
+            return self._operation_by_lane(fn, dtype, source, operands)
+        if fn == "cast":
+            return _cast(operands[0], source, dtype)
+        if fn == "bitcast":
+            return f"(v{dtype}){self.vector(args[0], args[0].dtype)}"
+        if fn.startswith(("bitcast_", "round_")):
+            half = fn.partition("_")[2]
+            bits = f"vnarrow_{half}({operands[0]})" if source.is_float else f"(vu16){operands[0]}"
+            return f"vwiden_{half}({bits})" if dtype.is_float else f"(v{dtype}){bits}"
+        if fn in ("max", "min") and source is F32:
+            for position, x in enumerate(args):
+                if isinstance(x, Const) and not math.isnan(x.value):
+                    return f"{'vabove' if fn == 'max' else 'vbelow'}({operands[position]}, {operands[1 - position]})"
+        return _converted(_operation(fn, source, operands), source, source if dtype is BOOL else dtype)
+
+    def _operation_by_lane(self, fn: str, dtype: DType, source: DType, operands: Sequence[str]) -> str:
+        each = []
+        for position, operand in enumerate(operands):
+            is_mask = fn == "where" and position == 0
+            each.append(self.define("vi32", f"vbits({operand})") if is_mask else self.define(f"v{source}", operand))
+        text = syntax.operation(fn, source, [f"{name}[lane]" for name in each], source)
+        return f"vmask({self._by_lane(I32, f'-({text})')})" if dtype is BOOL else self._by_lane(dtype, text)
+
+    def _by_lane(self, dtype: DType, expression: str) -> str:
+        name = self.define(f"v{dtype}", "{0}")
+        self.line(f"EACH_LANE {name}[lane] = {expression};")
+        return name
+
+    def folds(self, folds: Sequence[Fold]) -> list[str]:
+        over, outer = folds[0].over, self._lanes_of(folds[0].vars)
+        along = None
+        if not outer and all(fold.dtype in NATIVE or fold.combine == "add" for fold in folds):
+            along = lanes.best_variable(body.walk(*(fold.body for fold in folds)), over, self.width)
+        if not outer and along is None:
+            return super().folds(folds)
+        terms = math.prod(sym.bounds(var.extent)[1] / (self.width if var is along else 1) for var in over)
+        long = [fold.dtype is F32 and fold.combine == "add" and terms > SHORT_SUM for fold in folds]
+        totals = [self._start(fold, is_long) for fold, is_long in zip(folds, long)]
+        with self.nest(over, along):
+            live = next(
+                (block.live for block in reversed(self.blocks) if along is not None and block.along is along), ""
+            )
+            for fold, total, is_long in zip(folds, totals, long):
+                self._add_term(fold, f"{total}.recent" if is_long else total, live)
+                if is_long:
+                    self.line(f"vsum_step(&{total});")
+        totals = [self.define("vf32", f"vsum_result({x})") if is_long else x for x, is_long in zip(totals, long)]
+        return totals if outer else [self._across(fold, total) for fold, total in zip(folds, totals)]
+
+    def _start(self, fold: Fold, is_long: bool) -> str:
+        return self.define(
+            "vsum" if is_long else f"v{ctype(fold.dtype)}", "{0}" if is_long else _identity(fold), fold.combine
+        )
+
+    def _add_term(self, fold: Fold, total: str, live: str) -> None:
+        dtype, term = fold.dtype, fold.body
+        if fold.combine == "add" and dtype is F32 and isinstance(term, Apply) and term.fn == "mul":
+            updated = f"vfma({self.vector(term.args[0])}, {self.vector(term.args[1])}, {total})"
+        elif dtype in NATIVE or fold.combine in lanes.OPERATORS:
+            updated = _operation(fold.combine, dtype, [total, self.vector(term, dtype)])
+        else:
+            updated = self._operation_by_lane(fold.combine, dtype, dtype, [total, self.vector(term, dtype)])
+        if live and dtype in NATIVE:
+            updated = _operation("where", dtype, [live, f"({updated})", total])
+        elif live:
+            updated = self._operation_by_lane("where", dtype, dtype, [live, updated, total])
+        self.line(f"{total} = {updated};")
+
+    def _across(self, fold: Fold, total: str) -> str:
+        if fold.dtype is BOOL:
+            return self.define("boolean", f"vall({total})" if fold.combine == "min" else f"vlanes_on({total}) != 0")
+        if fold.dtype in NATIVE:
+            combine = f"v{fold.combine}" + f"_{fold.dtype}" * (fold.combine in ("max", "min"))
+            return self.define(ctype(fold.dtype), f"ACROSS({combine}, {total})[0]")
+        result = self.define(ctype(fold.dtype), "0")
+        self.line(f"EACH_LANE {result} += {total}[lane];")
+        return result
+
+
+def parts(stores: Iterable[Store]) -> list[Scalar | Store]:
+    """The stores, and every node that they need."""
+    stores = list(stores)
+    positions = (x.position for store in stores for x in sym.atoms(store.offset) if isinstance(x, Indirect))
+    return [*body.walk(*(x for store in stores for x in (store.value, store.mask)), *positions), *stores]
+
+
+def _identity(fold: Fold) -> str:
+    return f"vsplat_{ctype(fold.dtype)}({syntax.literal(scalar.identity(fold.combine, fold.dtype), fold.dtype)})"
+
+
+def _stored_as(dtype: DType) -> DType:
+    return DType.U8 if dtype is BOOL else DType.U16 if dtype.is_half else dtype
+
+
+def _converted(text: str, source: DType, dtype: DType) -> str:
+    return text if source is dtype else f"CONVERT({text}, v{dtype})"
+
+
+def _cast(x: str, source: DType, dtype: DType) -> str:
+    if source is BOOL:
+        return _converted(f"-vbits({x})", I32, dtype)
+    if dtype is BOOL:
+        return f"vne_{source}({x}, (v{source}){{0}})" if source in NATIVE else f"vmask(CONVERT({x} != 0, vi32))"
+    if source.is_float and dtype.is_integer and dtype.itemsize < 8:
+        return _converted(f"vwhole({x})", I32, dtype) if source is F32 else f"CONVERT(CONVERT({x}, vi64), v{dtype})"
+    # Compilers have instructions for these two steps, but not for both at once.
+    if source.is_integer and source.itemsize < 4 and dtype.is_float:
+        return f"CONVERT(CONVERT({x}, vi32), v{dtype})"
+    return _converted(x, source, dtype)
+
+
+def _operation(fn: str, dtype: DType, operands: Sequence[str]) -> str:
+    """An operation that has vector instructions, on operands of `dtype`."""
+    a, b = operands[0], operands[-1]
+    if dtype is BOOL:
+        return _ON_MASKS[fn].format(*operands)
+    if fn in ("neg", "not"):
+        return f"{'-' if fn == 'neg' else '~'}{a}"
+    if fn in ("shl", "shr"):
+        return f"{a} {'<<' if fn == 'shl' else '>>'} ({b} & {8 * dtype.itemsize - 1})"
+    if fn in INFIX or fn == "rem":
+        return f"{grouped(a)} {INFIX.get(fn, '%')} {b}"
+    assert fn in lanes.HELPERS[dtype]
+    return f"v{fn}_{dtype}({', '.join(operands)})"

@@ -1,0 +1,109 @@
+"""Every scalar operation and cast, in scalar and in vector code, against its NumPy twin."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from tests.cpu.harness import RUNNABLE, build, each_isa, run, trace
+from truefuse.backends.cpu import backend, lanes
+from truefuse.ir import DType, interpret, primitives
+from truefuse.ir.scalar import SCALAR_OPS, TRANSCENDENTAL
+
+FLOATS = [0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 0.3, -7.7, 100.25, 1e-7, 6e-5, 65519, 65520, 3e38, 1e-40]
+
+
+@pytest.fixture(params=["scalar", *RUNNABLE])
+def arch(request, monkeypatch):
+    scalar = request.param == "scalar"
+    monkeypatch.setattr(backend, "SMALL_WORK", math.inf if scalar else 0)
+    # Vectors are used even where they would not pay, so that every form is tested.
+    monkeypatch.setattr(lanes, "cost", lambda item, var, width: 1)
+    return None if scalar else request.param
+
+
+def edge_values(dtype):
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return np.array([*FLOATS, math.inf, -math.inf, math.nan]).astype(dtype.numpy)
+    numbers = [0, 1, -1, 2, -2, 7, -7, 31, 32, 33, 64, 100, dtype.lowest, dtype.highest, dtype.lowest + 1]
+    return np.array([dtype.convert(number) for number in numbers], dtype.numpy)
+
+
+def assert_same(graph, inputs, arch, names):
+    for name, got, wanted in zip(names, run(build(graph, arch=arch), inputs), interpret(graph, inputs), strict=True):
+        dtype = DType.of(got.dtype)
+        if dtype.is_float:
+            inexact = name in SCALAR_OPS and SCALAR_OPS[name].cost >= TRANSCENDENTAL
+            step = {DType.F16: 2**-10, DType.BF16: 2**-7, DType.F32: 4e-7, DType.F64: 1e-14}[dtype]
+            got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+            np.testing.assert_allclose(got, wanted, rtol=step * inexact, atol=3e-45 * inexact, err_msg=name)
+        else:
+            np.testing.assert_array_equal(got, wanted, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", DType)
+def test_operations(dtype, arch):
+    if arch not in (None, RUNNABLE[0]) and dtype not in (DType.F32, DType.I32, DType.BOOL, DType.I64):
+        pytest.skip("the code for this type is the same on every instruction set")
+    a, b = (x.ravel() for x in np.meshgrid(edge_values(dtype), edge_values(dtype)))
+    names = [name for name, op in SCALAR_OPS.items() if op.accepts(dtype)]
+
+    def everything(choice, a, b):
+        operands = {1: (a,), 2: (a, b), 3: (choice, a, b)}
+        return [primitives.elementwise(name, *operands[SCALAR_OPS[name].arity]) for name in names]
+
+    inputs = [np.arange(a.size) % 3 == 0, a, b]
+    assert_same(trace(everything, inputs)[0], inputs, arch, names)
+
+
+def test_casts(arch):
+    inputs = [np.tile(edge_values(dtype), 2) for dtype in DType]
+    # Past the range of int64, a float's cast to an integer is unspecified.
+    tame = [np.where((abs(x.astype(np.float64)) < 1e18), x, x.dtype.type(3)) for x in inputs]
+    tame[-1][:2] = tame[-2][:2] = 5e9, -3e9
+    pairs = [(a, b) for a, b in itertools.permutations(DType, 2) if not (a.is_float and b is DType.U64)]
+    if arch not in (None, RUNNABLE[0]):
+        pairs = [pair for pair in pairs if DType.F32 in pair]
+
+    def everything(*values):
+        sources = dict(zip(itertools.product([False, True], DType), values))
+        return [primitives.cast(sources[b.is_integer, a], b) for a, b in pairs]
+
+    assert_same(trace(everything, inputs + tame)[0], inputs + tame, arch, list(map(str, pairs)))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16])
+def test_every_half_float_widens_and_every_midpoint_rounds_to_even(dtype, arch):
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    with np.errstate(all="ignore"):
+        exact = bits.view(dtype.numpy).astype(np.float32)
+        middle = (exact[:-1].astype(np.float64) / 2 + exact[1:] / np.float64(2)).astype(np.float32)
+        around = np.concatenate([middle, np.nextafter(middle, np.float32(0)), np.nextafter(middle, middle * 2)])
+
+    def convert(bits, wide):
+        narrow = primitives.cast(wide, dtype)
+        return primitives.cast(primitives.bitcast(bits, dtype), DType.F32), narrow
+
+    assert_same(trace(convert, [bits, around])[0], [bits, around], arch, ["widen", "narrow"])
+
+
+@each_isa
+def test_vector_functions_are_within_their_stated_error(arch):
+    everywhere = np.arange(0, 1 << 32, 16411, dtype=np.uint64).astype(np.uint32).view(np.float32)
+    x = np.concatenate(
+        [everywhere, np.linspace(-5, 5, 200_001, dtype=np.float32), np.linspace(-110, 130, 50_001, dtype=np.float32)]
+    )
+    names = ["exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf"]
+    engine = build(trace(lambda x: [primitives.elementwise(name, x) for name in names], [x])[0], arch=arch)
+    for name, got in zip(names, run(engine, [x])):
+        assert f"v{name}_f32" in engine.source
+        with np.errstate(all="ignore"):
+            exact = SCALAR_OPS[name].numpy(x.astype(np.float64))
+            rounded = exact.astype(np.float32)
+        finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
+        error = np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))
+        assert error.max() <= 2.5, (name, error.max(), x[finite][error.argmax()])
