@@ -46,7 +46,7 @@ class LaunchReport:
 
 @dataclass
 class EngineReport:
-    """One engine. `kernels` maps each kernel's name to its source, and `seconds` each stage of the build to its time."""
+    """One engine. `kernels` has each kernel's source by name, and `seconds` the time of each stage of the build."""
 
     name: str
     target: str

@@ -113,7 +113,10 @@ def _judge(trial: Trial, probe: Probe, got: Sequence[np.ndarray], want: Sequence
     if len(got) != len(want):
         return f"it has {len(got)} results instead of {len(want)}"
     floors, random = floors_along(graph, tf32=False), draws.unrepeatable(graph, ())
-    for position, (value, array, expected) in enumerate(zip(graph.outputs, got, map(reference.numpy, want))):
+    for position, (value, array) in enumerate(zip(graph.outputs, got)):
+        if want[position] is None:
+            continue
+        expected = reference.numpy(want[position])
         which = f"result {position}: " * (len(got) > 1)
         if array.dtype != expected.dtype:
             return f"{which}its dtype is {array.dtype} instead of {expected.dtype}"

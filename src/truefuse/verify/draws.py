@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
@@ -39,7 +40,7 @@ def compare_distributions(got: Sequence[np.ndarray], want: Sequence[np.ndarray])
     a, b = (np.sort(scalar.cast(np.stack(draws), DType.F64), None) for draws in (got, want))
     if np.isfinite(b).all() and not np.isfinite(a).all():
         return "it draws values that are not finite"
-    repeats = [sum(np.array_equal(x, y) for x, y in zip(draws, draws[1:])) for draws in (got, want)]
+    repeats = [sum(np.array_equal(x, y) for x, y in itertools.pairwise(draws)) for draws in (got, want)]
     if repeats[0] == len(got) - 1 and repeats[1] < len(want) // 4:
         return "it draws the same values on every call"
     # The Kolmogorov-Smirnov distance, with a threshold that chance passes about once in 10⁸ times.

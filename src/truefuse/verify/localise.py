@@ -110,7 +110,8 @@ class Localiser:
             return [self._doubt(key, got[key], differing.get(key), None) for key in pending]
         random = draws.unrepeatable(graph, reached)
         for position, want in enumerate(outputs):
-            observe(position, want)
+            if want is not None:
+                observe(position, want)
         precise: dict[str | int, Tensor] = {}
         if differing:
             tap = Tap([key for key in differing if isinstance(key, str)], precise.__setitem__, self._forced)

@@ -124,13 +124,23 @@ def _as(array: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def _steering(graph: Graph) -> set[Value]:
-    """The integers that say where a scatter writes or how large a tensor is. Other values could be invalid there."""
+    """What says where a scatter writes or how large a tensor is, and floats that hold indices, as boxes do.
+
+    Other values could be invalid there, and not every operator of a framework checks before it reads.
+    """
     found: set[Value] = set()
     for node in reversed(graph.nodes):
         steers = node.op in HOST_OPS or not found.isdisjoint(node.outputs)
         operands = node.inputs if steers else node.inputs[2:] if node.op is Op.SCATTER else ()
         found.update(x for x in operands if not x.dtype.is_float)
-    return {value for value in found if value.dtype.is_integer}
+    found = {value for value in found if value.dtype.is_integer}
+    for node in graph.nodes:
+        if node.attrs.get("fn") == "cast" and node.inputs[0].dtype.is_float and node.output.dtype.is_integer:
+            base = node.inputs[0]
+            while base.node.op in (Op.VIEW, Op.RESHAPE, Op.TRANSPOSE):
+                base = base.node.inputs[0]
+            found.add(base)
+    return found
 
 
 def _vary(x: np.ndarray, rng: np.random.Generator, gentle: bool) -> np.ndarray:

@@ -57,7 +57,7 @@ class Measurement:
 
 @dataclass
 class Attempt:
-    """One set of inputs. `outcome` is "matches", "rounding" (only kernel by kernel) or "skipped", which `note` explains."""
+    """One set of inputs. `outcome` is "matches", "rounding" (right kernel by kernel) or "skipped"; `note` says why."""
 
     inputs: str
     shapes: dict[str, list[int]]

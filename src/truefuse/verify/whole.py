@@ -121,12 +121,12 @@ class _Checker:
         if len(want) != len(got):
             return Fault("converter", f"the engine has {len(got)} outputs instead of {len(want)}")
         for name, value, expected in zip(graph.output_names, graph.outputs, want):
-            if (dtype := reference.dtype(expected)) is not value.dtype:
+            if expected is not None and (dtype := reference.dtype(expected)) is not value.dtype:
                 problem = f"the dtype of {name} is {value.dtype.value} instead of {dtype.value}"
                 return Fault("converter", problem, value.node.source)
         random = draws.unrepeatable(graph, reached)
-        judged = [position for position, value in enumerate(graph.outputs) if value not in random]
-        if len(judged) < len(got):
+        judged = [i for i, value in enumerate(graph.outputs) if value not in random and want[i] is not None]
+        if not random.isdisjoint(graph.outputs):
             attempt.note = "the values of random outputs were not compared"
 
         def judge(position: int, precise: Sequence[Tensor] | None) -> Verdict:

@@ -1,0 +1,150 @@
+"""Eager PyTorch as the reference that an engine is checked against."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from truefuse.dynamo.boundary import EngineCall
+
+from truefuse.dynamo import reference_boundary, reference_case, reference_nodes
+from truefuse.dynamo.reference_eager import EagerRun, isolated
+from truefuse.engine import Engine
+from truefuse.frontends.aten import Imported, ImportOptions, Weight, source_of
+from truefuse.frontends.aten.meta import TORCH_DTYPES, dtype_of, from_numpy, to_numpy
+from truefuse.frontends.aten.walker import traced_value
+from truefuse.ir import DType, Source
+from truefuse.verify.probes import data_inputs, symbols_of
+from truefuse.verify.reference import Conversion, Fault, Feed, Reference, Tap, Tensor, Trial
+
+
+class TorchReference(Reference):
+    """Runs `module` node by node, on the device that it was traced on, and compares tensors on `device`."""
+
+    name = "eager PyTorch"
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        weights: Mapping[str, Weight],
+        imported: Imported,
+        device: torch.device,
+        options: ImportOptions | None = None,
+    ) -> None:
+        self.module, self.imported, self.device, self.options = module, imported, device, options or ImportOptions()
+        self.nodes = {node.name: node for node in module.graph.nodes}
+        self.weights = {name: x for name, x in weights.items() if name not in imported.boundary.argument_names}
+        self._runs = 0
+        self._last: tuple[Feed, list[reference_boundary.Facts]] | None = None
+
+    def run(self, inputs: Feed, *, precise: bool = False, tap: Tap | None = None) -> Sequence[Tensor]:
+        self._runs += 1
+        with isolated(self.imported.device, seed=self._runs):
+            arguments = self._arguments(inputs)
+            eager = self._eager(precise, tap)
+            arguments, results = eager(self.imported.boundary.argument_names, arguments)
+            if not precise and tap is None:
+                self._last = inputs, reference_boundary.facts(self._arguments(inputs), arguments, results)
+            return self._outputs(arguments, results, eager)
+
+    def conversions(self) -> Iterable[Conversion]:
+        def trial(module: fx.GraphModule, weights: Mapping[str, Weight], imported: Imported, fixed: Feed) -> Trial:
+            reference = TorchReference(module, weights, imported, torch.device("cpu"))
+            return Trial(imported.graph, reference, imported.parameters, fixed)
+
+        return reference_nodes.conversions(self.module, self.weights, self.options, trial)
+
+    def source_of(self, label: str) -> Source | None:
+        return reference_nodes.maker(self.nodes[label]) if label in self.nodes else None
+
+    def check_boundary(self, engine: Engine, inputs: Feed) -> Fault | None:
+        if self._last is None or self._last[0] is not inputs:
+            self.run(inputs)
+        assert self._last is not None
+        with isolated(self.device, seed=0):
+            before, arguments = (self._arguments(inputs, self.device) for _ in range(2))
+            results = EngineCall(self.imported.boundary, engine)(*arguments)
+            found = reference_boundary.facts(before, arguments, results)
+        # At a size of 0 or 1, eager may return a view where it otherwise copies. No traced graph follows it there.
+        as_traced = all(size > 1 for size in symbols_of(self.imported.graph, inputs).values())
+        random = len(data_inputs(self.imported.graph)) < len(self.imported.graph.inputs)
+        nodes = [self.nodes[name] for name in self.imported.boundary.argument_names]
+        nodes += torch.utils._pytree.tree_leaves(self.module.graph.output_node().args[0])
+        if len(found) != len(self._last[1]):
+            return Fault("boundary", f"it gives {len(results)} results instead of {len(nodes) - len(arguments)}")
+        for node, ours, theirs in zip(nodes, found, self._last[1]):
+            if problem := reference_boundary.difference(ours, theirs, as_traced, random):
+                source = reference_boundary.to_blame(node, self.module) if isinstance(node, fx.Node) else None
+                return Fault("boundary", problem, source and source_of(source))
+        return None
+
+    def save_case(self, nodes: Collection[str], tensors: Feed, folder: Path) -> Path | None:
+        return reference_case.save(self.module, self.weights, nodes, tensors, folder)
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        if self.device.type == "cpu" and self.dtype(tensor) is not DType.F16:
+            return super().widen(self.numpy(tensor))
+        if not isinstance(tensor, torch.Tensor):
+            if not self.dtype(tensor).is_float:
+                return tensor
+            tensor = _as_tensor(np.asarray(tensor))
+        if not tensor.is_floating_point():
+            return self.numpy(tensor)
+        wide = tensor.to(self.device).to(TORCH_DTYPES[dtype_of(tensor.dtype).wide])
+        return wide.numpy() if self.device.type == "cpu" else wide
+
+    def numpy(self, tensor: Tensor) -> np.ndarray:
+        return to_numpy(tensor) if isinstance(tensor, torch.Tensor) else np.asarray(tensor)
+
+    def dtype(self, tensor: Tensor) -> DType:
+        return dtype_of(tensor.dtype) if isinstance(tensor, torch.Tensor) else DType.of(tensor.dtype)
+
+    def _eager(self, precise: bool, tap: Tap | None) -> EagerRun:
+        weights = {
+            name: x.tensor.detach().to(self._home(name, self.imported.device)) for name, x in self.weights.items()
+        }
+        return EagerRun(self.module, weights, precise, tap, any(x.steps for x in self.imported.boundary.results))
+
+    def _home(self, name: str, otherwise: torch.device) -> torch.device:
+        traced = traced_value(self.nodes[name]) if name in self.nodes else None
+        return traced.device if isinstance(traced, torch.Tensor) and traced.device.type != "meta" else otherwise
+
+    def _arguments(self, inputs: Feed, device: torch.device | None = None) -> list[Any]:
+        """Fresh tensors, laid out as the traced ones were."""
+        found = []
+        for argument in self.imported.boundary.arguments:
+            value = argument.value
+            if argument.kind == "tensor":
+                array = inputs[argument.name]
+                order = self.imported.graph.layouts.get(argument.name, range(array.ndim))
+                home = "cpu" if argument.on_host else device or self._home(argument.name, self.imported.device)
+                value = from_numpy(array.transpose(order)).to(home).permute(np.argsort(order).tolist())
+            elif argument.kind in ("size", "number"):
+                value = len(inputs[argument.name]) if argument.kind == "size" else inputs[argument.name].item()
+            found.append(value)
+        return found
+
+    def _outputs(self, arguments: Sequence[Any], results: Sequence[Any], eager: EagerRun) -> list[Tensor]:
+        """The tensors that the engine's outputs stand for. Those that only carry a size have none."""
+        boundary, values = self.imported.boundary, self.imported.graph.outputs
+        outputs: list[Tensor] = [None] * len(values)
+        for argument, tensor in zip(boundary.arguments, arguments):
+            if argument.new_contents is not None:
+                outputs[argument.new_contents] = tensor
+        for described, result in zip(boundary.results, results, strict=True):
+            if described.kind == "number":
+                outputs[described.index] = np.array(result, values[described.index].dtype.numpy)
+            elif described.kind == "output":
+                outputs[described.index] = eager.owner(result) if described.steps else result
+        return outputs
+
+
+def _as_tensor(array: np.ndarray) -> torch.Tensor:
+    """A tensor to read, which shares the array's memory where PyTorch allows that."""
+    if array.flags.writeable and array.dtype.isbuiltin == 1 and min(array.strides, default=0) >= 0:
+        return torch.from_numpy(array)
+    return from_numpy(array)
