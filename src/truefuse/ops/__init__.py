@@ -7,6 +7,7 @@ Values never promote: `cast` operands to one dtype first. Python numbers and sym
 from truefuse.ir import DType as DType
 from truefuse.ir import Value as Value
 from truefuse.ops.activation import *
+from truefuse.ops.arithmetic import *
 from truefuse.ops.contraction import *
 from truefuse.ops.control import *
 from truefuse.ops.convolution import *
@@ -23,5 +24,6 @@ from truefuse.ops.reduction import *
 from truefuse.ops.resizing import *
 from truefuse.ops.sampling import *
 from truefuse.ops.shape import *
+from truefuse.ops.slicing import *
 from truefuse.ops.sorting import *
 from truefuse.ops.window import *

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from truefuse.ir import DType, Size, Value, primitives, sym
 from truefuse.ops.creation import cast, positions, widen
-from truefuse.ops.elementwise import equal, exp, isnan, log, where
-from truefuse.ops.shape import Axes, normalize_axes, normalize_axis, squeeze
+from truefuse.ops.elementwise import equal, exp, isinf, isnan, log, where
+from truefuse.ops.shape import Axes, expand_dims, moveaxis, normalize_axes, normalize_axis, squeeze
 
 __all__ = [
     "all",
@@ -17,6 +18,8 @@ __all__ = [
     "cumprod",
     "cumsum",
     "log_softmax",
+    "logcumsumexp",
+    "logsumexp",
     "max",
     "mean",
     "min",
@@ -108,3 +111,18 @@ def log_softmax(x: Value, axes: int | Sequence[int] = -1) -> Value:
     wide = widen(x)
     shifted = wide - max(wide, axes, keepdims=True)
     return cast(shifted - log(sum(exp(shifted), axes, keepdims=True)), x.dtype)
+
+
+def logsumexp(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    wide, axes = widen(x), normalize_axes(axes, x.ndim)
+    top = max(wide, axes, keepdims=True)
+    shift = where(isinf(top), 0, top)
+    result = cast(log(sum(exp(wide - shift), axes, keepdims=True)) + shift, x.dtype)
+    return result if keepdims else squeeze(result, axes)
+
+
+def logcumsumexp(x: Value, axis: int) -> Value:
+    # Each prefix is shifted by its own maximum: one shift for all would lose the early terms. That is quadratic work.
+    rows = moveaxis(x, axis, -1)
+    earlier = primitives.iota((rows.shape[-1],) * 2, lambda end, position: end - position) >= 0
+    return moveaxis(logsumexp(where(earlier, expand_dims(rows, -2), -math.inf), -1), -1, axis)

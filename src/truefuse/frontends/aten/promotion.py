@@ -1,8 +1,9 @@
-"""PyTorch's type promotion."""
+"""PyTorch's rules for operands: type promotion, broadcasting and axes."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from truefuse import ops
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.meta import TORCH_DTYPES, dtype_of
-from truefuse.ir import DType, Number, Value, sym
+from truefuse.ir import DType, Number, Size, Value, sym
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,25 @@ def as_value(x: Operand, dtype: DType) -> Value:
 def promote(*operands: Operand) -> list[Value]:
     """The operands as values of their common type."""
     dtype = result_type(*operands)
-    return [as_value(x, dtype) for x in operands]
+    return aligned([as_value(x, dtype) for x in operands])
+
+
+def aligned(values: Sequence[Value]) -> list[Value]:
+    """Values that are to broadcast together, with sizes that must then be equal spelt in the same way."""
+    if len(values) < 2:
+        return list(values)
+    chosen: dict[int, Size] = {}
+    for x in values:
+        for axis, size in enumerate(x.shape, -x.ndim):
+            if size != 1 and (axis not in chosen or sym.is_static(size)):
+                chosen[axis] = size
+    shapes = (tuple(1 if size == 1 else chosen[axis] for axis, size in enumerate(x.shape, -x.ndim)) for x in values)
+    return [x if x.shape == shape else ops.coerce(x, shape) for x, shape in zip(values, shapes)]
+
+
+def axis_of(axis: int, x: Value) -> int:
+    """Counted from the front. PyTorch lets a 0-d tensor have an axis 0."""
+    return ops.normalize_axis(axis, max(x.ndim, 1))
 
 
 def opmath(x: Operand, dtype: DType) -> Value:

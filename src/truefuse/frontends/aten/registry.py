@@ -40,6 +40,13 @@ class Call(Protocol):
     def shape(self, result: int = 0) -> Shape:
         """The shape that eager gives a result."""
 
+    def is_empty(self, result: int) -> bool:
+        """Whether a result never has elements, as one that the model did not ask for has none."""
+
+    @property
+    def result_count(self) -> int:
+        """How many results eager gives."""
+
     @property
     def on_cuda(self) -> bool:
         """Whether the node was traced on a GPU, for the few operators whose meaning differs there."""

@@ -1,0 +1,316 @@
+"""Calls an engine on PyTorch tensors, and gives the results eager's strides, aliasing and side effects."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from truefuse.engine import Engine
+from truefuse.engine.plan import ALIGNMENT, TensorSpec
+from truefuse.engine.shapes import Dense, Shapes, evaluate, solve
+from truefuse.errors import InputError
+from truefuse.frontends.aten import Imported
+from truefuse.frontends.aten.boundary import Argument, Boundary, Output, Result, ViewStep
+from truefuse.frontends.aten.meta import TORCH_DTYPES, from_numpy, is_dense, to_numpy
+from truefuse.ir import SEED, Graph, Var, interpret
+
+_REMEMBERED = 256
+_CPU = torch.device("cpu")
+
+
+class _Call:
+    """The way from a model's arguments to its results, round a subclass's way of running the graph."""
+
+    def __init__(
+        self, boundary: Boundary, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], device: torch.device
+    ) -> None:
+        self.boundary, self.inputs, self.outputs, self.device = boundary, inputs, outputs, device
+        self._positions = {argument.name: position for position, argument in enumerate(boundary.arguments)}
+        self._written = [(i, a.new_contents) for i, a in enumerate(boundary.arguments) if a.new_contents is not None]
+
+    def engine_inputs(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
+        """The arguments as the engine's dense inputs, with a new seed if it takes one."""
+        self._check(arguments)
+        return {spec.name: self._input(spec, arguments) for spec in self.inputs}
+
+    def _check(self, arguments: Sequence[Any]) -> tuple[Shapes, dict[Var, int]]:
+        """The shapes of the inputs and the values of their symbols."""
+        if len(arguments) != len(self.boundary.arguments):
+            names = list(self.boundary.argument_names)
+            raise InputError(f"the engine takes the {len(names)} arguments {names}, and got {len(arguments)}")
+        for argument, given in zip(self.boundary.arguments, arguments):
+            if argument.kind == "constant" and not _same_constant(given, argument.value):
+                raise InputError(
+                    f"input {argument.name!r} is {given!r}, but the engine was built for {argument.value!r}"
+                )
+        shapes = tuple(self._shape(spec, arguments) for spec in self.inputs)
+        return shapes, solve(self.inputs, shapes)
+
+    def _shape(self, spec: TensorSpec, arguments: Sequence[Any]) -> tuple[int, ...]:
+        if spec.name == SEED:
+            return ()
+        position = self._positions[spec.name]
+        argument, given = self.boundary.arguments[position], arguments[position]
+        wanted: Any = {"tensor": torch.Tensor, "size": int, "number": int | float}[argument.kind]
+        if not isinstance(given, wanted):
+            kind = {"tensor": "a tensor", "size": "an int", "number": "a number"}[argument.kind]
+            raise InputError(f"input {spec.name!r} is a {type(given).__name__}, but the engine takes {kind}")
+        if argument.kind != "tensor":
+            return (given, 0) if argument.kind == "size" else ()
+        if given.dtype is not (dtype := TORCH_DTYPES[spec.dtype]):
+            raise InputError(f"input {spec.name!r} has dtype {given.dtype}, but the engine takes {dtype}")
+        if given.device not in (self.device, self._place(argument)):
+            raise InputError(f"input {spec.name!r} is on {given.device}, but the engine takes it on {self.device}")
+        if given.layout is not torch.strided or given.is_nested:
+            raise InputError(f"input {spec.name!r} is sparse or nested, but the engine takes a plain tensor")
+        return tuple(given.shape)
+
+    def _place(self, tensor: Argument | Output) -> torch.device:
+        return _CPU if tensor.on_host else self.device
+
+    def _input(self, spec: TensorSpec, arguments: Sequence[Any]) -> torch.Tensor:
+        dtype = TORCH_DTYPES[spec.dtype]
+        if spec.name == SEED:
+            return torch.empty((), dtype=dtype, device=self.device).random_()
+        position = self._positions[spec.name]
+        given, kind = arguments[position], self.boundary.arguments[position].kind
+        if kind == "size":
+            return torch.empty((max(given, 0), 0), dtype=dtype, device=self.device)
+        if kind == "number":
+            return torch.full((), given, dtype=dtype, device=self.device)
+        if self._fits(given, spec) and not given.data_ptr() % ALIGNMENT:
+            return given
+        strides = Dense.of(spec, given.shape).strides
+        return torch.empty_strided(given.shape, strides, dtype=dtype, device=self.device).copy_(given.detach())
+
+    def _fits(self, given: torch.Tensor, spec: TensorSpec) -> bool:
+        return given.device == self.device and is_dense(given.shape, given.stride(), spec.order) and not given.is_neg()
+
+    def _strides(self, position: int, dense: Dense, symbols: Mapping[Var, int]) -> tuple[int, ...]:
+        """Eager's strides if the engine can write to them; they differ from its own only on axes of size 1."""
+        output = self.boundary.outputs[position]
+        return dense.strides if output.strides is None or not output.is_dense else evaluate(output.strides, symbols)
+
+    def _check_overlap(self, arguments: Sequence[Any]) -> None:
+        for position, _ in self._written:
+            for other, given in enumerate(arguments):
+                if other != position and isinstance(given, torch.Tensor) and _overlap(arguments[position], given):
+                    first, second = (self.boundary.arguments[i].name for i in (position, other))
+                    raise InputError(
+                        f"the model writes to input {first!r}, which shares memory with input {second!r}; "
+                        "the engine needs them apart, so pass a clone of one"
+                    )
+
+    def _results(self, arguments: Sequence[Any], made: list[torch.Tensor], symbols: Mapping[Var, int]) -> list[Any]:
+        for position, output in self._written:
+            given = arguments[position]
+            (given.detach() if given.requires_grad else given).copy_(made[output])
+        symbols = dict(symbols)
+        for spec, tensor in zip(self.outputs, made):
+            symbols.update((size, n) for size, n in zip(spec.shape, tensor.shape) if isinstance(size, Var))
+        for position, output in enumerate(self.boundary.outputs):
+            if not output.is_dense:
+                made[position] = _restrided(
+                    made[position], evaluate(output.strides or (), symbols), self._place(output)
+                )
+            elif output.on_host:
+                made[position] = made[position].cpu()
+        results: list[Any] = []
+        for result in self.boundary.results:
+            results.append(_result(result, arguments, made, results, symbols))
+        return results
+
+
+class _Ready(NamedTuple):
+    """What a call needs, for arguments of one set of shapes, strides, dtypes and devices.
+
+    `direct` is None if the engine has steps on the host. `passed` says which argument each input is, if all are
+    tensors that need no copy.
+    """
+
+    shapes: Shapes
+    symbols: dict[Var, int]
+    direct: Callable[[tuple[int, ...], int], None] | None
+    outputs: tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], ...]
+    passed: tuple[int | None, ...] | None
+
+
+class EngineCall(_Call):
+    """`call(*arguments)` gives the list of results. It runs on the current stream, and threads may share it."""
+
+    def __init__(self, boundary: Boundary, engine: Engine) -> None:
+        on_gpu = engine.target.kind == "cuda"
+        program = engine.plan.program
+        super().__init__(
+            boundary, program.inputs, program.outputs, torch.device("cuda", engine.device_index) if on_gpu else _CPU
+        )
+        self.engine = engine
+        self._ready: dict[tuple[Any, ...], _Ready] = {}
+        self._stream: Callable[[], int] = (
+            functools.partial(torch._C._cuda_getCurrentRawStream, engine.device_index) if on_gpu else int
+        )
+        as_made = tuple(Result("output", position) for position in range(len(boundary.outputs)))
+        self._plain = boundary.results == as_made and all(o.is_dense and not o.on_host for o in boundary.outputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EngineCall, (self.boundary, self.engine)
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        try:
+            key = tuple(
+                [
+                    (x.shape, x.stride(), x.dtype, x.device, x.is_neg()) if hasattr(x, "stride") else (x, type(x))
+                    for x in arguments
+                ]
+            )
+            ready = self._ready[key]
+        except KeyError:
+            ready = self._prepare(arguments, key)
+        except (TypeError, RuntimeError):  # an argument that cannot be hashed, or a tensor without strides
+            ready = self._prepare(arguments, None)
+        if self._written:
+            self._check_overlap(arguments)
+        pointers, combined = [], 0
+        for position in ready.passed or ():
+            pointer = 0 if position is None else arguments[position].data_ptr()
+            pointers.append(pointer)
+            combined |= pointer
+        if ready.passed is None or combined % ALIGNMENT:
+            copies = [self._input(spec, arguments) for spec in self.inputs]
+            pointers = [tensor.data_ptr() for tensor in copies]
+        if ready.direct is None:
+            allocate = functools.partial(self._allocate, ready.symbols)
+            made = self.engine.executor.run(pointers, ready.shapes, self._stream(), allocate)
+        else:
+            made, device = [], self.device
+            for shape, strides, dtype in ready.outputs:
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                made.append(tensor)
+                pointers.append(tensor.data_ptr())
+            ready.direct(tuple(pointers), self._stream())
+        return made if self._plain else self._results(arguments, made, ready.symbols)
+
+    def _prepare(self, arguments: Sequence[Any], key: tuple[Any, ...] | None) -> _Ready:
+        shapes, symbols = self._check(arguments)
+        direct = self.engine.executor.direct(shapes)
+        outputs = tuple(
+            (dense.shape, self._strides(position, dense, symbols), TORCH_DTYPES[dense.dtype])
+            for position, dense in enumerate(direct.outputs if direct else ())
+        )
+        ready = _Ready(shapes, symbols, direct.call if direct else None, outputs, self._passed(arguments))
+        if len(self._ready) >= _REMEMBERED:
+            self._ready.clear()
+        if key is not None:
+            self._ready[key] = ready
+        return ready
+
+    def _passed(self, arguments: Sequence[Any]) -> tuple[int | None, ...] | None:
+        passed: list[int | None] = []
+        for spec in self.inputs:
+            position = self._positions.get(spec.name)
+            kind = None if position is None else self.boundary.arguments[position].kind
+            if kind != "size" and (position is None or kind != "tensor" or not self._fits(arguments[position], spec)):
+                return None
+            passed.append(None if kind == "size" else position)
+        return tuple(passed)
+
+    def _allocate(self, symbols: Mapping[Var, int], position: int, dense: Dense) -> tuple[torch.Tensor, int]:
+        strides, dtype = self._strides(position, dense, symbols), TORCH_DTYPES[dense.dtype]
+        tensor = torch.empty_strided(dense.shape, strides, dtype=dtype, device=self.device)
+        return tensor, tensor.data_ptr()
+
+
+class InterpreterCall(_Call):
+    """As `EngineCall`, but the NumPy interpreter runs the graph, so that a conversion is checked with no compiler."""
+
+    def __init__(self, imported: Imported, device: torch.device | None = None) -> None:
+        graph = imported.graph
+        inputs = _specs(graph, graph.input_names, graph.inputs)
+        outputs = _specs(graph, graph.output_names, graph.outputs)
+        super().__init__(imported.boundary, inputs, outputs, device or imported.device)
+        self.imported = imported
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        _, symbols = self._check(arguments)
+        self._check_overlap(arguments)
+        inputs = [to_numpy(self._input(spec, arguments)) for spec in self.inputs]
+        arrays = interpret(self.imported.graph, inputs, self.imported.parameters, symbols)
+        return self._results(arguments, [self._laid_out(i, array, symbols) for i, array in enumerate(arrays)], symbols)
+
+    def _laid_out(self, position: int, array: np.ndarray, symbols: Mapping[Var, int]) -> torch.Tensor:
+        strides = self._strides(position, Dense.of(self.outputs[position], array.shape), symbols)
+        return _restrided(from_numpy(array), strides, self.device)
+
+
+def _specs(graph: Graph, names: Sequence[str], values: Sequence[Any]) -> list[TensorSpec]:
+    return [TensorSpec(n, x.dtype, x.shape, graph.layouts.get(n, tuple(range(x.ndim)))) for n, x in zip(names, values)]
+
+
+def _same_constant(given: Any, value: Any) -> bool:
+    return isinstance(given, int | float | str | None) and (given == value or repr(given) == repr(value))
+
+
+def _restrided(tensor: torch.Tensor, strides: Sequence[int], device: torch.device) -> torch.Tensor:
+    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
+    once = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
+    result[once] = tensor[once]
+    return result
+
+
+def _result(
+    result: Result, arguments: Sequence[Any], made: Sequence[Any], earlier: Sequence[Any], symbols: Mapping[Var, int]
+) -> Any:
+    if result.kind in ("output", "argument"):
+        tensor = (made if result.kind == "output" else arguments)[result.index]
+        for step in result.steps:
+            tensor = _viewed(tensor, step, symbols)
+        return tensor
+    if result.kind == "number":
+        return made[result.index].item()
+    if result.kind == "size":
+        return evaluate((result.value,), symbols)[0]
+    return earlier[result.index] if result.kind == "same" else result.value
+
+
+def _viewed(tensor: torch.Tensor, step: ViewStep, symbols: Mapping[Var, int]) -> torch.Tensor:
+    if step.kind == "bitcast":
+        return tensor.view(getattr(torch, step.dtype))
+    sizes = evaluate(step.sizes, symbols)
+    if step.kind != "window":
+        return tensor.reshape(sizes) if step.kind == "reshape" else tensor.permute(sizes)
+    start, *strides = (
+        sum(count * stride for count, stride in zip(evaluate(moves, symbols), tensor.stride()))
+        for moves in (step.start, *step.slopes)
+    )
+    return tensor.as_strided(sizes, strides, tensor.storage_offset() + start)
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if not (torch._C._is_alias_of(a, b) and a.numel() and b.numel()):
+        return False
+    (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
+    if a_end <= b_start or b_end <= a_start:
+        return False
+    # Slices of one tensor, such as the keys and the values of a cache, can interleave without touching.
+    return np.shares_memory(_addresses(a), _addresses(b))
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+class _Described:
+    def __init__(self, interface: dict[str, Any]) -> None:
+        self.__array_interface__ = interface
+
+
+def _addresses(tensor: torch.Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, to compare and never to read."""
+    width = tensor.element_size()
+    place = {"data": (tensor.data_ptr(), True), "strides": tuple(stride * width for stride in tensor.stride())}
+    return np.asarray(_Described({"version": 3, "shape": tuple(tensor.shape), "typestr": f"|V{width}", **place}))

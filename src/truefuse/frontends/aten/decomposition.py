@@ -1,0 +1,211 @@
+"""Records the operators that PyTorch's own definition of an operator calls.
+
+Each recording has a shape environment of its own. The model's is left untouched, and every condition on sizes that the
+definition relied on is known, so the engine can check it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten.meta import metas_of
+from truefuse.frontends.aten.schema import each, is_composite, leaves, unbind
+from truefuse.ir import Shape, Size, sym
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The n-th tensor of a recording. The arguments come first."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """A size, with the number that it was in the example."""
+
+    size: Size
+    example: int
+
+
+@dataclass(frozen=True)
+class Blank:
+    """A tensor argument without its contents. `strides` is None if it is dense in `order`."""
+
+    dtype: torch.dtype
+    shape: tuple[int | Symbolic, ...]
+    order: tuple[int, ...]
+    strides: tuple[int | Symbolic, ...] | None
+    offset: int | Symbolic
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Step:
+    op: OpOverload
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    metas: Any
+    results: Any
+
+
+@dataclass
+class Recording:
+    """`sizes` gives the meaning of its symbols, and `conditions` says for which of their values it holds."""
+
+    steps: list[Step] = field(default_factory=list)
+    result: Any = None
+    sizes: dict[sympy.Basic, Size] = field(default_factory=dict)
+    conditions: list[sympy.Basic] = field(default_factory=list)
+
+
+Autocast = tuple[tuple[str, torch.dtype], ...]
+"""The device types on which autocast is on, each with its dtype."""
+
+
+def definition(op: OpOverload) -> Callable[..., Any] | None:
+    """`op` in terms of other operators."""
+    return op.decompose if is_composite(op) else decomposition_table.get(op)
+
+
+def has_autocast_rule(op: OpOverload, autocast: Autocast) -> bool:
+    keys = (f"Autocast{device.upper()}" for device, _ in autocast)
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
+def record(function: Callable[..., Any], op: OpOverload, bound: Mapping[str, Any], autocast: Autocast) -> Recording:
+    """Runs `function` on `op`'s arguments, in which tensors are `Blank`s and symbolic integers `Symbolic`s."""
+    return _record(function, _Signature(op, bound), autocast, torch.get_default_dtype())
+
+
+class _Signature:
+    """Arguments that compare by their text, which tells 1 from 1.0 and True."""
+
+    def __init__(self, op: OpOverload, bound: Mapping[str, Any]) -> None:
+        self.op, self.bound = op, dict(bound)
+        parts = leaves(self.bound)
+        sizes = [n for x in parts for n in ((*x.shape, *(x.strides or ()), x.offset) if isinstance(x, Blank) else [x])]
+        self.key = (op, repr(self.bound), tuple(size for size in sizes if isinstance(size, Symbolic)))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Signature) and self.key == other.key
+
+
+@functools.lru_cache(maxsize=1024)
+def _record(function: Callable[..., Any], call: _Signature, autocast: Autocast, _default: torch.dtype) -> Recording:
+    recorder = _Recorder(keep_devices=bool(autocast))
+    # In inference mode composite operators arrive whole, so that they can use their own converters.
+    with torch.inference_mode(), recorder.fake_mode, _autocasting(autocast):
+        args, kwargs = unbind(call.op, each(recorder.stand_in, call.bound))
+        try:
+            with enable_python_dispatcher() if recorder.numbers else contextlib.nullcontext(), recorder:
+                result = function(*args, **kwargs)
+        except UnsupportedError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise UnsupportedError(f"PyTorch cannot decompose it for these arguments: {cause}") from error
+    if result is NotImplemented:
+        raise UnsupportedError("PyTorch cannot decompose it for these arguments")
+    return recorder.finish(result)
+
+
+@contextlib.contextmanager
+def _autocasting(autocast: Autocast) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device in ("cpu", "cuda"):
+            dtype = dict(autocast).get(device)
+            stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False))
+        yield
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, keep_devices: bool) -> None:
+        super().__init__()
+        self.env = ShapeEnv(duck_shape=False)
+        self.fake_mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
+        self.keep_devices = keep_devices
+        self.recording = Recording()
+        self.numbers: dict[Size, Any] = {}
+        self.slots: dict[int, Slot] = {}
+        self.alive: list[torch.Tensor] = []
+
+    def stand_in(self, argument: Any) -> Any:
+        if isinstance(argument, Symbolic):
+            return self._number(argument)
+        if isinstance(argument, torch.device):
+            return self._device(argument)
+        if not isinstance(argument, Blank):
+            return argument
+        shape: Shape = each(self.stand_in, argument.shape)
+        strides = each(self.stand_in, argument.strides or sym.dense_strides(shape, argument.order))
+        tensor = torch.empty_strided(shape, strides, dtype=argument.dtype, device=self._device(argument.device))
+        if argument.offset != 0:
+            offset = self.stand_in(argument.offset)
+            reach = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+            tensor = tensor.new_empty((torch.sym_max(reach, 0),)).as_strided(shape, strides, offset)
+        self._remember(tensor)
+        return tensor
+
+    def finish(self, result: Any) -> Recording:
+        self.recording.result = each(self._slot, result)
+        self.recording.conditions += [guard.expr for guard in self.env.guards]
+        return self.recording
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op.namespace != "prim":
+            given = each(self._slot, [args, kwargs or {}])
+            self.recording.steps.append(Step(op, *given, metas_of(result), each(self._remember, result)))
+        return result
+
+    def _device(self, device: torch.device) -> torch.device:
+        # Values do not depend on the device, and tracing for the CPU needs no driver.
+        return device if self.keep_devices else torch.device("cpu")
+
+    def _number(self, number: Symbolic) -> Any:
+        if number.size not in self.numbers:
+            source, is_small = ConstantSource(f"size{len(self.numbers)}"), number.example < 2
+            symbol = self.env.create_symbol(
+                number.example,
+                source,
+                DimDynamic.DYNAMIC,
+                positive=None if is_small else True,
+                do_not_specialize_zero_one=is_small,
+            )
+            self.recording.sizes[symbol] = number.size
+            self.numbers[number.size] = self.env.create_symintnode(symbol, hint=number.example)
+        return self.numbers[number.size]
+
+    def _remember(self, result: Any) -> Any:
+        if not isinstance(result, torch.Tensor):
+            return result
+        self.slots[id(result)] = Slot(len(self.alive))
+        self.alive.append(result)
+        return self.slots[id(result)]
+
+    def _slot(self, argument: Any) -> Any:
+        """A slot for a traced tensor. A real one is a constant, and stays."""
+        if not isinstance(argument, FakeTensor):
+            return argument
+        if id(argument) not in self.slots:
+            raise UnsupportedError("its decomposition makes a tensor that cannot be traced")
+        return self.slots[id(argument)]

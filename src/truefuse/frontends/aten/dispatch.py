@@ -1,0 +1,358 @@
+"""Converts one call of an operator: by its converter, by that of its plain twin, or by PyTorch's decomposition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch._ops import OpOverload
+
+from truefuse import ops
+from truefuse.errors import GraphError, UnsupportedError
+from truefuse.frontends.aten import decomposition, schema
+from truefuse.frontends.aten.decomposition import Autocast, Blank, Slot, Symbolic
+from truefuse.frontends.aten.memory import Opaque, Replay, Tensor
+from truefuse.frontends.aten.meta import SYMBOLIC, Meta, dtype_of, example, to_numpy
+from truefuse.frontends.aten.promotion import Wrapped, as_value
+from truefuse.frontends.aten.registry import Converter, built_in
+from truefuse.frontends.aten.schema import each, leaves
+from truefuse.frontends.aten.symbols import Symbols
+from truefuse.ir import DType, Shape, Size, Value, sym
+
+aten = torch.ops.aten
+Bound = Mapping[str, Any]
+_DEEPEST = 24
+
+
+def has_converter(op: Any) -> bool:
+    """Whether `op` is converted without a decomposition."""
+    if not isinstance(op, OpOverload):
+        return False
+    return str(op) in SPECIAL or built_in(op) is not None or has_converter(schema.plain_twin(op))
+
+
+class Dispatcher:
+    """Takes `Tensor`s and PyTorch's own numbers as arguments, and gives the same."""
+
+    def __init__(self, symbols: Symbols, autocast: Autocast = (), within: tuple[OpOverload, ...] = ()) -> None:
+        self.symbols, self.autocast, self.within = symbols, autocast, within
+        self.last_used = ""
+
+    def call(self, op: OpOverload, args: Sequence[Any], kwargs: Bound, metas: Any) -> Any:
+        bound = schema.bind(op, args, kwargs)
+        # What a recording holds has been through autocast already.
+        if self.autocast and not self.within and decomposition.has_autocast_rule(op, self.autocast):
+            return self.settle(self._replay(op, op, bound, self.autocast), metas)
+        return self.settle(self._compute(op, bound, metas), metas)
+
+    def adopt(self, op: OpOverload, args: Sequence[Any], kwargs: Bound, results: Any, metas: Any) -> Any:
+        """Gives the results of a user's converter the place in memory that `op` gives its own."""
+        bound = schema.bind(op, args, kwargs)
+        if schema.destinations(op):
+            return self.settle(self._deliver(op, bound, metas, results), metas)
+        views = self.call(op, args, kwargs, metas)
+        for view, value in zip(leaves(views), leaves(results), strict=True):
+            if view is not args[0]:
+                view.pin(self.conform(value, view.meta))
+        self.last_used = "custom"
+        return views
+
+    def settle(self, result: Any, meta: Any) -> Any:
+        """Checks what a converter gave against the traced result, and makes tensors of its values."""
+        if isinstance(meta, list):
+            parts = result if isinstance(result, list | tuple) else [result]
+            if len(parts) != len(meta):
+                raise GraphError(f"the converter gave {len(parts)} results where PyTorch gives {len(meta)}")
+            return [self.settle(part, like) for part, like in zip(parts, meta)]
+        if not isinstance(meta, Meta):
+            if result is not meta and result is not None:
+                self.symbols.learn(meta, result)
+            return meta
+        if result is None or isinstance(result, Opaque):
+            return result or Opaque("it uses a result of the node before that only training needs")
+        if not isinstance(result, Tensor):
+            return Tensor(self.conform(result, meta), meta, self.symbols)
+        value = self.conform(result.value, meta)
+        if value is result.value:
+            return result
+        return Tensor(value, meta, self.symbols, result, lambda whole: ops.coerce(whole, value.shape))
+
+    def conform(self, value: Value, meta: Meta) -> Value:
+        """`value` with its shape spelt as PyTorch spells it, so that later nodes see equal sizes as equal."""
+        if value.dtype is dtype_of(meta.dtype) and value.ndim == len(meta.shape):
+            shape = []
+            for have, traced in zip(value.shape, meta.shape):
+                if not self.symbols.knows(traced):
+                    self.symbols.learn(traced, have)
+                want = self.symbols.host_size(traced)
+                shape.append(have if want is None else want)
+            if value.shape == tuple(shape):
+                return value
+            if all(have == want or not sym.is_static(have - want) for have, want in zip(value.shape, shape)):
+                return ops.coerce(value, shape)
+        problem = UnsupportedError if self.autocast else GraphError
+        raise problem(f"the converter gave {value} where PyTorch gives {dtype_of(meta.dtype)}{list(meta.shape)}")
+
+    def operand(self, argument: Any, is_size: bool = False) -> Any:
+        """An argument as converters take it."""
+        if isinstance(argument, Tensor):
+            return argument.value
+        if isinstance(argument, list | tuple):
+            return [self.operand(part, is_size) for part in argument]
+        if isinstance(argument, SYMBOLIC):
+            return self.symbols.size(argument) if is_size else self.symbols.scalar(argument)
+        if isinstance(argument, Opaque):
+            raise UnsupportedError(argument.reason)
+        if isinstance(argument, torch.Generator):
+            raise UnsupportedError("an engine cannot draw from a generator of the model's own")
+        return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
+
+    def constant(self, tensor: torch.Tensor) -> Tensor:
+        return Tensor(ops.constant(np.array(to_numpy(tensor))), Meta.of(tensor), self.symbols)
+
+    def _compute(self, op: OpOverload, bound: Bound, metas: Any) -> Any:
+        if (special := SPECIAL.get(str(op))) is not None:
+            self.last_used = "dispatch." + special.__name__.strip("_")
+            return special(self, bound, metas)
+        declined = None
+        try:
+            if (converter := built_in(op)) is not None:
+                return self._deliver(op, bound, metas, self._convert(converter, op, bound, metas))
+            if (twin := schema.plain_twin(op)) is not None:
+                results = self._compute(twin, schema.bind(twin, (), bound), metas)
+                return self._deliver(op, bound, metas, results)
+        except UnsupportedError as error:
+            declined = error
+        try:
+            return self._decompose(op, bound)
+        except UnsupportedError as error:
+            raise (declined or error) from None
+
+    def _convert(self, converter: Converter, op: OpOverload, bound: Bound, metas: Any) -> Any:
+        args, kwargs = [], {}
+        for parameter in schema.parameters(op):
+            given = self.operand(bound[parameter.name], parameter.takes_sizes)
+            if not parameter.keyword:
+                args.append(given)
+            elif parameter.name not in schema.PLACEMENT and parameter.name != "generator" and not parameter.is_out:
+                kwargs[parameter.name] = given
+        if converter.wants_call:
+            kwargs["call"] = _Call(self, bound, leaves(metas))
+        results = converter.function(*args, **kwargs)
+        self.last_used = converter.name
+        if not (converter.may_alias or schema.returns_view(op)):
+            return results
+        base = next(iter(bound.values()))
+        sharing = _sharing(op, bound, metas) if converter.may_alias or schema.is_composite(op) else "view"
+        if sharing != "view":
+            return base if sharing == "same" else results
+
+        def view(value: Value, meta: Meta, pick: Callable[[Any], Value]) -> Tensor:
+            value = self.conform(value, meta)
+            replay = _coerced(lambda whole: pick(converter.function(whole, *args[1:], **kwargs)), value.shape)
+            return Tensor(value, meta, self.symbols, base, replay)
+
+        if isinstance(metas, Meta):
+            return view(results, metas, lambda only: only)
+        pairs = enumerate(zip(results, metas, strict=True))
+        return [view(value, meta, lambda parts, i=i: parts[i]) for i, (value, meta) in pairs]  # type: ignore[misc]
+
+    def _deliver(self, op: OpOverload, bound: Bound, metas: Any, results: Any) -> Any:
+        """Puts the results where an in-place, `out=` or `_copy` operator puts them."""
+        if torch.Tag.inplace_view in op.tags:
+            return results
+        names = schema.destinations(op)
+        if not names:
+            return each(_contents, results) if torch.Tag.view_copy in op.tags else results
+        targets, delivered = leaves([bound[name] for name in names]), []
+        for target, result in zip(targets, leaves(results), strict=True):
+            value = ops.cast(_contents(result), target.value.dtype)
+            if schema.parameters(op)[-1].is_out and value.shape != target.value.shape and 0 in target.value.shape:
+                delivered.append(value)  # resized, so it has new memory
+            else:
+                target.write(ops.coerce(value, target.value.shape))
+                delivered.append(target)
+        return delivered if isinstance(metas, list) else delivered[0]
+
+    def _decompose(self, op: OpOverload, bound: Bound) -> Any:
+        function = decomposition.definition(op)
+        if function is None or self.within.count(op) > 2 or len(self.within) > _DEEPEST:
+            raise UnsupportedError(f"{op} has no converter" if self.within else "it has no converter")
+        autocast = () if decomposition.has_autocast_rule(op, self.autocast) else self.autocast
+        results = self._replay(function, op, bound, autocast)
+        if schema.is_composite(op) or schema.returns_view(op) or op._schema.is_mutable:
+            return results
+        # A decomposition may hand back its argument where the real kernel makes a copy.
+        return each(_contents, results)
+
+    def _replay(self, function: Callable[..., Any], op: OpOverload, bound: Bound, autocast: Autocast) -> Any:
+        recording = decomposition.record(function, op, each(self._blank, dict(bound)), autocast)
+        inner = Dispatcher(Symbols(), () if function is op else autocast, (*self.within, op))
+        inner.symbols.sizes.update(recording.sizes)
+        for condition in recording.conditions:
+            if not is_layout_guard(condition):
+                inner.symbols.require(condition, f"{op} was compiled only for sizes like those of the example")
+        tensors = [part for part in leaves(dict(bound)) if isinstance(part, Tensor)]
+
+        def load(part: Any) -> Any:
+            if isinstance(part, torch.Tensor):
+                return inner.constant(part)
+            return tensors[part.index] if isinstance(part, Slot) else part
+
+        for step in recording.steps:
+            results = inner.call(step.op, each(load, step.args), each(load, step.kwargs), step.metas)
+            tensors += (part for part, slot in zip(leaves(results), leaves(step.results)) if isinstance(slot, Slot))
+        self.last_used = "decomposition"
+        results = each(load, recording.result)
+        return each(lambda part: inner.symbols.scalar(part) if isinstance(part, SYMBOLIC) else part, results)
+
+    def _blank(self, argument: Any) -> Any:
+        if isinstance(argument, torch.SymInt):
+            return _symbolic(self.symbols.size(argument), argument)
+        if not isinstance(argument, Tensor):
+            if isinstance(given := self.operand(argument), Wrapped):
+                raise UnsupportedError("it has no converter for a number that is known only when the engine runs")
+            return given if isinstance(argument, SYMBOLIC) else argument
+        meta = argument.meta
+        shape = tuple(map(_symbolic, argument.value.shape, meta.shape))
+        is_plain = meta.is_dense and not sym.is_static(*argument.value.shape)
+        strides = None if is_plain else tuple(map(_symbolic, argument.strides, meta.strides))
+        return Blank(meta.dtype, shape, meta.order, strides, _symbolic(argument.offset, meta.offset), meta.device)
+
+
+def is_layout_guard(condition: sympy.Basic) -> bool:
+    """Whether it only says that a size is not 0 or 1, which PyTorch asks in order to choose strides."""
+    return isinstance(condition, sympy.Ne) and condition.rhs in (0, 1) and not condition.lhs.is_Mod
+
+
+@dataclass
+class _Call:
+    dispatcher: Dispatcher
+    bound: Bound
+    metas: Sequence[Any]
+
+    def dtype(self, result: int = 0) -> DType:
+        return dtype_of(self.metas[result].dtype)
+
+    def shape(self, result: int = 0) -> Shape:
+        return tuple(map(self.dispatcher.symbols.size, self.metas[result].shape))
+
+    def is_empty(self, result: int) -> bool:
+        return any(isinstance(size, int) and size == 0 for size in self.metas[result].shape)
+
+    @property
+    def result_count(self) -> int:
+        return len(self.metas)
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.metas[0].device.type == "cuda"
+
+    def mutate(self, argument: str, value: Value) -> None:
+        self.bound[argument].write(ops.cast(value, self.bound[argument].value.dtype))
+
+
+def _contents(result: Any) -> Any:
+    return result.value if isinstance(result, Tensor) else result
+
+
+def _coerced(replay: Replay, shape: Shape) -> Replay:
+    return lambda whole: ops.coerce(replay(whole), shape)
+
+
+def _symbolic(size: Size, traced: Any) -> int | Symbolic:
+    return size if isinstance(size, int) else Symbolic(size, example(traced))
+
+
+def _sharing(op: OpOverload, bound: Bound, metas: Any) -> str:
+    """Whether this call gives back its first argument ("same"), a "view" of it, or a "copy"."""
+    base, first = next(iter(bound.values())), leaves(metas)[:1]
+    if not isinstance(base, Tensor) or not first or first[0].device != base.meta.device:
+        return "copy"
+
+    def blank(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return part.meta.blank()
+        return torch.device("meta") if isinstance(part, torch.device) else example(part)
+
+    args, kwargs = schema.unbind(op, each(blank, dict(bound)))
+    try:
+        result = leaves(op(*args, **kwargs))[0]
+    except RuntimeError:
+        # Stand-ins for sizes that depend on data need not fit each other.
+        return "view" if schema.returns_view(op) and base.meta.dtype == first[0].dtype else "copy"
+    return "same" if result is args[0] else "view" if torch._C._is_alias_of(result, args[0]) else "copy"
+
+
+def _as_strided(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Tensor:
+    base, *geometry = bound.values()
+    dispatcher.operand(base)
+    shape, strides, offset = dispatcher.operand(geometry, is_size=True)
+    owner = base.owner
+    if owner.value.dtype is not base.value.dtype:
+        raise UnsupportedError("it addresses memory that was made with another dtype")
+    flatten, start = owner.in_memory_order(), (base.offset if offset is None else offset) - owner.offset
+    last = start + sym.offset([size - 1 for size in shape], strides)
+    if 0 not in shape:
+        if sym.always_le(start, -1) or sym.always_le(owner.value.size, last):
+            raise UnsupportedError("it addresses memory outside the tensor that it is given")
+        ops.assume_le(last + 1, owner.value.size, "as_strided reaches outside its tensor")
+
+    def replay(whole: Value) -> Value:
+        return ops.view(flatten(whole), shape, lambda *index: [start + sym.offset(index, strides)])
+
+    return Tensor(replay(owner.value), meta, dispatcher.symbols, owner, replay)
+
+
+def _resize(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Any:
+    """Reads the same memory with dense strides. What lies past the old end has no set contents."""
+    base, shape, strides = bound["self"], _Call(dispatcher, bound, [meta]).shape(), list(meta.strides)
+    if dispatcher.operand(base).shape == shape and bound["memory_format"] is None:
+        return base
+    owner, start = base.owner, base.offset - base.owner.offset
+    if sym.always_le(start + sym.product(shape), owner.value.size):
+        return _as_strided(dispatcher, {"self": base, "size": shape, "stride": strides, "offset": None}, meta)
+    steps = sym.dense_strides(shape, meta.order)
+    return ops.view(owner.in_memory_order()(owner.value), shape, lambda *i: [start + sym.offset(i, steps)], fill=0)
+
+
+def _as_strided_scatter(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Value:
+    base, source, *geometry = bound.values()
+    dispatcher.operand(base)
+    if not base.meta.is_dense or base.offset != 0:
+        raise UnsupportedError("it addresses the memory of a tensor that is part of a larger one")
+    duplicate = Tensor(base.value, base.meta, base.symbols)
+    window = _as_strided(dispatcher, dict(zip("abcd", [duplicate, *geometry])), source.meta)
+    window.write(ops.cast(source.value, base.value.dtype))
+    return duplicate.value
+
+
+def _assert_scalar(dispatcher: Dispatcher, bound: Bound, _: None) -> None:
+    condition, message = bound.values()
+    if isinstance(condition, SYMBOLIC):
+        dispatcher.symbols.require(condition.node.expr, message)
+    elif not condition:
+        ops.check(as_value(False, DType.BOOL), message)
+
+
+def _as_traced(_dispatcher: Dispatcher, _bound: Bound, meta: Any) -> Any:
+    return meta
+
+
+SPECIAL: dict[str, Callable[[Dispatcher, Bound, Any], Any]] = {
+    "aten.as_strided.default": _as_strided,
+    "prims.as_strided.default": _as_strided,
+    "aten.as_strided_scatter.default": _as_strided_scatter,
+    "prims.as_strided_scatter.default": _as_strided_scatter,
+    "aten.resize_.default": _resize,
+    "aten.resize_as_.default": _resize,
+    "aten._assert_scalar.default": _assert_scalar,
+    "aten.sym_stride.int": _as_traced,
+    "aten.sym_storage_offset.default": _as_traced,
+    "aten.sym_is_contiguous.default": _as_traced,
+}
+"""The operators that ask about memory or about symbols, which converters cannot see."""

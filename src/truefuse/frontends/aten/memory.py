@@ -1,0 +1,123 @@
+"""Eager's tensors over the IR's pure values: which of them share memory, and what a write does to the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from truefuse import ops
+from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten.meta import Meta
+from truefuse.frontends.aten.symbols import Symbols
+from truefuse.ir import Node, Op, Shape, Size, Tracer, Value, Var, primitives, sym
+
+Replay = Callable[[Value], Value]
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """Something that the IR cannot hold. A node that uses it cannot be converted."""
+
+    reason: str
+
+
+class Tensor:
+    """A tensor that owns its memory or, if it has a `parent`, the view that `replay` takes of that."""
+
+    def __init__(
+        self, value: Value, meta: Meta, symbols: Symbols, parent: Tensor | None = None, replay: Replay | None = None
+    ) -> None:
+        self.meta, self.symbols, self.parent, self.replay = meta, symbols, parent, replay
+        self.owner: Tensor = parent.owner if parent else self
+        self._value = value
+        self.writes: int = self.owner.writes if parent else 0
+
+    @property
+    def value(self) -> Value:
+        """The contents now."""
+        if self.writes != self.owner.writes:
+            assert self.parent and self.replay
+            self._value, self.writes = self.replay(self.parent.value), self.owner.writes
+        return self._value
+
+    @property
+    def strides(self) -> Shape:
+        return tuple(map(self.symbols.size, self.meta.strides))
+
+    @property
+    def offset(self) -> Size:
+        return self.symbols.size(self.meta.offset)
+
+    def write(self, value: Value) -> None:
+        if 0 in value.shape or value is self.value:
+            return
+        if self.parent and self.replay:
+            self.parent.write(_write_through(self.replay, self.parent.value, value))
+            if not self.meta.is_dense and any(stride == 0 for stride in self.strides):
+                return  # elements that share a place must be read back from it
+            self.writes = self.owner.writes
+        else:
+            self.writes += 1
+        self._value = value
+
+    def pin(self, value: Value) -> None:
+        """Takes `value` as the contents until the next write to this memory."""
+        self._value = value
+
+    def steps(self) -> list[Node]:
+        """The reshapes, transposes, views and bitcasts that lead from the owner to this tensor."""
+        if not (self.parent and self.replay):
+            return []
+        return self.parent.steps() + _steps(self.replay, self.parent.value)
+
+    def in_memory_order(self) -> Replay:
+        """The function that flattens this tensor's contents as they lie in memory."""
+        if not self.meta.is_dense:
+            raise UnsupportedError("it addresses the memory of a tensor that has gaps between its elements")
+        order = self.meta.order
+        return lambda value: ops.reshape(ops.transpose(value, order), (value.size,))
+
+
+def _steps(replay: Replay, like: Value) -> list[Node]:
+    # Traced on a value of unknown contents, for which no operator takes a short cut.
+    with Tracer() as scratch:
+        start = scratch.input("start", like.dtype, like.shape)
+        value = replay(start)
+    nodes = []
+    while value is not start:
+        node = value.node
+        if node.op not in (Op.RESHAPE, Op.TRANSPOSE, Op.VIEW) and node.attrs.get("fn") != "bitcast":
+            raise UnsupportedError("it shares memory with a tensor whose elements have another size")
+        nodes.append(node)
+        value = node.inputs[0]
+    return nodes[::-1]
+
+
+def _write_through(replay: Replay, whole: Value, part: Value) -> Value:
+    """`whole`, changed so that its view `replay` holds `part`."""
+    nodes, stages = _steps(replay, whole), [whole]
+    for node in nodes[:-1]:
+        stages.append(node.clone([stages[-1]]).output)
+    for node, before in reversed(list(zip(nodes, stages))):
+        if node.op is Op.RESHAPE:
+            part = primitives.reshape(part, before.shape)
+        elif node.op is Op.TRANSPOSE:
+            part = ops.transpose(part, [node["perm"].index(axis) for axis in range(part.ndim)])
+        elif node.op is Op.VIEW:
+            part = _write_at(before, node["at"], part)
+        else:
+            part = ops.bitcast(part, before.dtype)
+    return part
+
+
+def _write_at(whole: Value, at: Shape, part: Value) -> Value:
+    index = primitives.axis_indices(part.shape)
+    steps = [sym.coefficient_of(where, i) if isinstance(i, Var) else 1 for where, i in zip(at, index)]
+    if len(at) == len(index) and all(isinstance(step, int) and step > 0 for step in steps):
+        strides = [step or 1 for step in steps]
+        starts = [where - i * step for where, i, step in zip(at, index, strides)]
+        if sym.variables(*starts) == sym.symbols(*starts):
+            return ops.replace_slice(whole, part, starts, strides)
+    if not at:
+        return ops.view(part, (), lambda: [0] * part.ndim)
+    return ops.scatter(whole, [ops.iota(part.shape, lambda *_, where=where: where) for where in at], part)

@@ -1,0 +1,114 @@
+"""Chooses the outputs of a graph, so that eager's results can be made of them with no copy."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from truefuse import ops
+from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten.boundary import Output, Result, ViewStep
+from truefuse.frontends.aten.memory import Opaque, Tensor
+from truefuse.frontends.aten.meta import SYMBOLIC
+from truefuse.frontends.aten.promotion import Wrapped, as_value
+from truefuse.frontends.aten.symbols import Symbols
+from truefuse.ir import DType, Node, Op, Value, Var, primitives, sym
+
+
+class Results:
+    """Collects the outputs. `given` are the symbols that the inputs' shapes determine."""
+
+    def __init__(self, symbols: Symbols, given: frozenset[Var], on_gpu: bool) -> None:
+        self.symbols, self.known, self.given, self.on_gpu = symbols, set(given), given, on_gpu
+        self.values: list[Value] = []
+        self.outputs: list[Output] = []
+        self.layouts: dict[str, tuple[int, ...]] = {}
+        self._positions: dict[Tensor, int] = {}
+
+    def describe(self, results: Sequence[Any], arguments: Mapping[Any, int]) -> list[Result]:
+        """`arguments` gives the position of each tensor that the caller owns."""
+        tensors = {result: None for result in results if isinstance(result, Tensor)}
+        sharers = Counter(tensor.owner for tensor in tensors)
+        described: list[Result] = []
+        for position, result in enumerate(results):
+            if not isinstance(result, Tensor | Opaque):
+                described.append(self._scalar(result))
+            elif (first := next(i for i, other in enumerate(results) if other is result)) < position:
+                described.append(Result("same", first))
+            elif result in arguments:
+                described.append(Result("argument", arguments[result]))
+            elif isinstance(result, Opaque):
+                raise UnsupportedError(result.reason)
+            elif 0 in result.value.shape:
+                described.append(Result("output", self.add(result)))
+            elif result.owner in arguments:
+                described.append(Result("argument", arguments[result.owner], steps=self._steps(result)))
+            elif result.parent and (sharers[result.owner] > 1 or not result.meta.is_dense):
+                described.append(Result("output", self.add(result.owner), steps=self._steps(result)))
+            else:
+                described.append(Result("output", self.add(result)))
+        return described
+
+    def add(self, tensor: Tensor) -> int:
+        """Makes `tensor` an output that has eager's strides."""
+        if tensor not in self._positions:
+            meta, value = tensor.meta, tensor.value
+            is_exact = sym.is_static(*value.shape) or not meta.is_dense
+            strides = tensor.strides if is_exact else None
+            self._reveal(*strides or ())
+            self.layouts[f"output{len(self.values)}"] = meta.order
+            on_host = self.on_gpu and meta.device.type == "cpu"
+            self._positions[tensor] = self._output(value, Output(strides, meta.is_dense, on_host))
+        return self._positions[tensor]
+
+    def scratch(self, tensor: Tensor) -> int:
+        """Makes `tensor` an output that is only copied from."""
+        self.layouts[f"output{len(self.values)}"] = tensor.meta.order
+        return self._output(tensor.value, Output())
+
+    def _output(self, value: Value, output: Output) -> int:
+        self.values.append(value)
+        self.outputs.append(output)
+        self.known.update(size for size in value.shape if isinstance(size, Var))
+        return len(self.values) - 1
+
+    def _reveal(self, *sizes: sym.Size) -> None:
+        """Lets the caller learn the symbols in `sizes` from the shapes of empty outputs."""
+        for symbol in sorted(sym.symbols(*sizes) - self.known, key=repr):
+            if symbol.lo < 0:
+                raise UnsupportedError("it returns a view whose bounds come from data and may be negative")
+            self._output(ops.zeros((symbol, 0), DType.BOOL), Output())
+
+    def _scalar(self, result: Any) -> Result:
+        scalar = self.symbols.scalar(result) if isinstance(result, SYMBOLIC) else result
+        if isinstance(scalar, sym.Expr) and scalar.vars <= self.given:
+            return Result("size", value=scalar)
+        if isinstance(scalar, Wrapped | sym.Expr):
+            value = scalar.value if isinstance(scalar, Wrapped) else as_value(scalar, DType.I64)
+            return Result("number", self._output(value, Output()))
+        if not isinstance(scalar, int | float | str | None):
+            raise UnsupportedError(f"it returns a {type(scalar).__name__}, which an engine cannot")
+        return Result("constant", value=scalar)
+
+    def _steps(self, tensor: Tensor) -> tuple[ViewStep, ...]:
+        steps = [_view_step(node) for node in tensor.steps()]
+        for step in steps:
+            self._reveal(*step.sizes, *step.start, *(slope for row in step.slopes for slope in row))
+        # A view that changes nothing is still another tensor.
+        return tuple(steps) or (ViewStep("permute", tuple(range(tensor.value.ndim))),)
+
+
+def _view_step(node: Node) -> ViewStep:
+    shape = node.output.shape
+    if node.op is Op.RESHAPE:
+        return ViewStep("reshape", shape)
+    if node.op is Op.TRANSPOSE:
+        return ViewStep("permute", node["perm"])
+    if node.op is Op.ELEMENTWISE:
+        return ViewStep("bitcast", dtype=node.output.dtype.value)
+    start = primitives.index_at(node["at"], shape, [0] * len(shape))
+    moved = (
+        primitives.index_at(node["at"], shape, [int(a == b) for b in range(len(shape))]) for a in range(len(shape))
+    )
+    return ViewStep("window", shape, start, tuple(tuple(b - a for a, b in zip(start, at)) for at in moved))

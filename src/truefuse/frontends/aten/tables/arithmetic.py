@@ -1,0 +1,258 @@
+"""Elementwise arithmetic, comparisons and logic, with PyTorch's type promotion."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+
+from truefuse import ops
+from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten.promotion import Operand, aligned, as_value, floating, opmath, promote, result_type
+from truefuse.frontends.aten.registry import Call, converts
+from truefuse.ir import DType, Value
+
+Elementwise = Callable[..., Value]
+
+
+def declare(names: str, function: Elementwise, rule: Callable[[Elementwise], Elementwise]) -> None:
+    """Declares `function` for the operators in `names`, with `rule` choosing the type that it computes in."""
+    converter = rule(function)
+    converter.__name__ = names.split()[0]
+    converts(*names.split())(converter)
+
+
+def _computed(function: Elementwise, dtype: DType, *operands: Operand) -> Value:
+    return ops.cast(function(*aligned([opmath(x, dtype) for x in operands])), dtype)
+
+
+def in_float(function: Elementwise) -> Elementwise:
+    """Integers are taken as floats of the default type."""
+    return lambda *operands: _computed(function, floating(result_type(*operands)), *operands)
+
+
+def in_opmath(function: Elementwise) -> Elementwise:
+    return lambda *operands: _computed(function, result_type(*operands), *operands)
+
+
+def in_common_type(function: Elementwise) -> Elementwise:
+    return lambda *operands: function(*promote(*operands))
+
+
+def in_bool(function: Elementwise) -> Elementwise:
+    return lambda *operands: function(*aligned([as_value(x, DType.BOOL) for x in operands]))
+
+
+def unless_whole(function: Elementwise) -> Elementwise:
+    return lambda x: function(x) if x.dtype.is_float else x
+
+
+for _name in ("exp", "log", "log2", "log10", "sqrt", "rsqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot"):
+    declare(f"{_name} prims.{_name}", getattr(ops, _name), in_float)
+for _name in ("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2"):
+    declare(f"{_name} arc{_name[1:]} prims.{_name}", getattr(ops, _name), in_float)
+for _name in ("exp2", "expm1", "log1p", "erf", "erfc"):
+    declare(f"{_name} special_{_name} prims.{_name}", getattr(ops, _name), in_float)
+declare("lgamma special_gammaln prims.lgamma", ops.lgamma, in_float)
+declare("reciprocal prims.reciprocal", lambda x: 1 / x, in_float)
+declare("true_divide", operator.truediv, in_float)
+declare("copysign", ops.copysign, in_float)
+declare("deg2rad", lambda x: x * (math.pi / 180), in_float)
+declare("rad2deg", lambda x: x * (180 / math.pi), in_float)
+declare("angle", lambda x: ops.where(ops.isnan(x), x, ops.cast(x < 0, x.dtype) * math.pi), in_float)
+declare("ldexp", lambda x, exponent: x * ops.exp2(exponent), in_float)
+
+declare("floor prims.floor", ops.floor, unless_whole)
+declare("ceil prims.ceil", ops.ceil, unless_whole)
+declare("trunc fix prims.trunc", ops.trunc, unless_whole)
+declare("frac", lambda x: x - ops.trunc(x), in_opmath)
+declare("floor_divide", ops.floor_divide, in_opmath)
+
+declare("abs absolute prims.abs", lambda x: x if x.dtype is DType.BOOL else ops.abs(x), in_common_type)
+declare("neg negative prims.neg", operator.neg, in_common_type)
+declare("sign sgn prims.sign", ops.sign, in_common_type)
+declare("signbit prims.signbit", ops.signbit, in_common_type)
+declare("isnan", ops.isnan, in_common_type)
+declare("isinf", ops.isinf, in_common_type)
+declare("isfinite prims.isfinite", ops.isfinite, in_common_type)
+declare("isposinf", lambda x: ops.isinf(x) & (x > 0), in_common_type)
+declare("isneginf", lambda x: ops.isinf(x) & (x < 0), in_common_type)
+declare("fmod prims.fmod", ops.fmod, in_common_type)
+declare("remainder prims.remainder", ops.remainder, in_common_type)
+declare("maximum max.other prims.maximum", ops.maximum, in_common_type)
+declare("minimum min.other prims.minimum", ops.minimum, in_common_type)
+declare("fmax prims.fmax", ops.fmax, in_common_type)
+declare("fmin prims.fmin", ops.fmin, in_common_type)
+declare("nextafter prims.nextafter", ops.nextafter, in_common_type)
+declare("gcd prims.gcd", ops.gcd, in_common_type)
+declare("lcm", lambda a, b: ops.abs(a / ops.gcd(a, b) * b), in_common_type)
+declare("eq prims.eq", ops.equal, in_common_type)
+declare("ne not_equal prims.ne", ops.not_equal, in_common_type)
+declare("lt less prims.lt", operator.lt, in_common_type)
+declare("le less_equal prims.le", operator.le, in_common_type)
+declare("gt greater prims.gt", operator.gt, in_common_type)
+declare("ge greater_equal prims.ge", operator.ge, in_common_type)
+declare("bitwise_not prims.bitwise_not", operator.invert, in_common_type)
+declare("bitwise_left_shift __lshift__ prims.shift_left", ops.left_shift, in_common_type)
+declare("bitwise_right_shift __rshift__ prims.shift_right_arithmetic", ops.right_shift, in_common_type)
+declare("logical_not", operator.invert, in_bool)
+for _name, _function in {"and": operator.and_, "or": operator.or_, "xor": operator.xor}.items():
+    declare(f"bitwise_{_name} __{_name}__ prims.bitwise_{_name}", _function, in_common_type)
+    declare(f"logical_{_name}", _function, in_bool)
+
+
+def _times(a: Value, b: Value) -> Value:
+    return a & b if a.dtype is DType.BOOL else a * b
+
+
+def _scaled(x: Value, factor: Operand) -> Value:
+    return x if factor == 1 else _times(x, as_value(factor, x.dtype))
+
+
+declare("mul multiply prims.mul", _times, in_opmath)
+
+
+@converts("add", "prims.add")
+def add(a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    dtype = result_type(a, b)
+    plus = operator.or_ if dtype is DType.BOOL else operator.add
+    return _computed(lambda x, y: plus(x, _scaled(y, alpha)), dtype, a, b)
+
+
+@converts("sub", "subtract", "prims.sub")
+def sub(a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    return _computed(lambda x, y: x - _scaled(y, alpha), result_type(a, b), a, b)
+
+
+@converts("rsub")
+def rsub(a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    return sub(b, a, alpha)
+
+
+@converts("div", "divide")
+def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
+    dtype = result_type(a, b)
+    if rounding_mode is None:
+        return _computed(operator.truediv, floating(dtype), a, b)
+    if rounding_mode == "floor":
+        return _computed(ops.floor_divide, dtype, a, b)
+    if rounding_mode != "trunc":
+        raise UnsupportedError(f"the rounding mode {rounding_mode!r} is unknown")
+    quotient = _computed(operator.truediv, dtype, a, b)
+    return ops.trunc(quotient) if dtype.is_float else quotient
+
+
+declare("prims.div", operator.truediv, in_opmath)
+
+
+@converts("pow", "prims.pow")
+def power(base: Operand, exponent: Operand) -> Value:
+    dtype = result_type(base, exponent)
+    if dtype is DType.BOOL:
+        x, y = promote(base, exponent)
+        return x | ~y
+    if isinstance(exponent, int | float):
+        return ops.cast(ops.power(opmath(base, dtype), exponent), dtype)
+    return _computed(ops.power, dtype, base, exponent)
+
+
+@converts("square")
+def square(x: Value) -> Value:
+    return power(x, 2)
+
+
+@converts("round", "special_round", "prims.round")
+def round_to_even(x: Value, *, decimals: int = 0) -> Value:
+    if not x.dtype.is_float or not decimals:
+        return ops.round(x) if x.dtype.is_float else x
+    wide, scale = ops.widen(x), 10.0 ** abs(decimals)
+    return ops.cast(ops.round(wide * scale) / scale if decimals > 0 else ops.round(wide / scale) * scale, x.dtype)
+
+
+@converts("clamp", "clip")
+def clamp(x: Value, lo: Operand | None, hi: Operand | None) -> Value:
+    dtype = result_type(x, lo, hi)
+    result = ops.cast(x, dtype)
+    for bound, limit in ((lo, ops.maximum), (hi, ops.minimum)):
+        if isinstance(bound, int) and dtype.is_integer:
+            bound = min(max(bound, dtype.lowest), dtype.highest)
+        if bound is not None:
+            result = limit(*aligned([result, as_value(bound, dtype)]))
+    return result
+
+
+@converts("clamp_min")
+def clamp_min(x: Value, lo: Operand) -> Value:
+    return clamp(x, lo, None)
+
+
+@converts("clamp_max")
+def clamp_max(x: Value, hi: Operand) -> Value:
+    return clamp(x, None, hi)
+
+
+@converts("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther", "prims.where")
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    return ops.where(*aligned([ops.cast(condition, DType.BOOL), *promote(a, b)]))
+
+
+@converts("masked_fill")
+def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
+    return where(mask, as_value(value, x.dtype), x)
+
+
+@converts("addcmul")
+def addcmul(x: Value, a: Value, b: Value, *, value: Operand) -> Value:
+    return _computed(lambda x, a, b: x + _scaled(a, value) * b, result_type(x, a, b), x, a, b)
+
+
+@converts("addcdiv")
+def addcdiv(x: Value, a: Value, b: Value, *, value: Operand) -> Value:
+    return _computed(lambda x, a, b: x + _scaled(a, value) / b, floating(result_type(x, a, b)), x, a, b)
+
+
+@converts("lerp")
+def lerp(start: Value, end: Value, weight: Operand) -> Value:
+    def blend(a: Value, b: Value, t: Value) -> Value:
+        # From the nearer end, so that a weight of 1 gives `end` exactly.
+        return ops.where(ops.abs(t) < 0.5, a + t * (b - a), b - (b - a) * (1 - t))
+
+    return _computed(blend, result_type(start, end, weight), start, end, weight)
+
+
+@converts("nan_to_num")
+def nan_to_num(x: Value, nan: float | None, positive: float | None, negative: float | None) -> Value:
+    if not x.dtype.is_float:
+        return x
+    top = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    result = ops.where(ops.equal(x, math.inf), top if positive is None else positive, x)
+    result = ops.where(ops.equal(x, -math.inf), -top if negative is None else negative, result)
+    return ops.where(ops.isnan(x), 0 if nan is None else nan, result)
+
+
+@converts("logit", "special_logit")
+def logit(x: Value, eps: float | None) -> Value:
+    def odds(p: Value) -> Value:
+        if eps is not None and eps >= 0:
+            p = ops.where(p < eps, eps, ops.where(p > 1 - eps, 1 - eps, p))
+        return ops.log(p / (1 - p))
+
+    return _computed(odds, floating(x.dtype), x)
+
+
+@converts("to", "_to_copy", "clone", "contiguous", "lift_fresh_copy", "prims.convert_element_type", "prims.device_put")
+def copy_of(x: Value, *_: Any, call: Call, **_options: Any) -> Value:
+    """A value has no layout and no device, so only the dtype changes."""
+    return ops.cast(x, call.dtype())
+
+
+converts("prims.clone", "prims.copy_strided", "_lazy_clone", "_pin_memory", "lift", "conj_physical")(copy_of)
+converts("type_as", "positive", "resolve_conj", "resolve_neg", "conj", "real", may_alias=True)(copy_of)
+
+
+@converts("copy", "fill", "prims.fill")
+def fill(x: Value, source: Operand, _non_blocking: bool = False) -> Value:
+    return ops.broadcast_to(aligned([x, as_value(source, x.dtype)])[1], x.shape)
