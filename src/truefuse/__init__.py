@@ -1,23 +1,103 @@
-"""An inference compiler that checks every engine it builds."""
+"""An inference compiler that checks every engine it builds.
 
+Names load on first use, so importing the package imports no framework.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from truefuse._torch_hook import when_torch_is_loaded
 from truefuse._version import __version__
 from truefuse.errors import (
     BuildError,
     DeviceError,
     EngineFileError,
     Error,
+    GraphError,
     InputError,
     UnsupportedError,
     VerificationError,
 )
 
+if TYPE_CHECKING:
+    from truefuse import dynamo, logging, onnx, ops, runtime, testing
+    from truefuse._compile import compile, convert_method_to_trt_engine, load, save
+    from truefuse._Device import Device
+    from truefuse._enums import DeviceType, EngineCapability, dtype, memory_format
+    from truefuse._Input import Input
+    from truefuse._report import report
+    from truefuse.build.report import Report
+    from truefuse.dynamo.runtime._MutableTorchTensorRTModule import MutableTorchTensorRTModule
+    from truefuse.engine import Engine
+    from truefuse.verify.results import Verify
+
 __all__ = [
     "BuildError",
+    "Device",
     "DeviceError",
+    "DeviceType",
+    "Engine",
+    "EngineCapability",
     "EngineFileError",
     "Error",
+    "GraphError",
+    "Input",
     "InputError",
+    "MutableTorchTensorRTModule",
+    "Report",
     "UnsupportedError",
     "VerificationError",
+    "Verify",
     "__version__",
+    "compile",
+    "convert_method_to_trt_engine",
+    "dtype",
+    "dynamo",
+    "load",
+    "logging",
+    "memory_format",
+    "onnx",
+    "ops",
+    "report",
+    "runtime",
+    "save",
+    "testing",
 ]
+
+_SUBMODULES = ("dynamo", "logging", "onnx", "ops", "runtime", "testing")
+_HOMES = {
+    "_compile": "compile convert_method_to_trt_engine load save",
+    "_Device": "Device",
+    "_enums": "DeviceType EngineCapability dtype memory_format",
+    "_features": "ENABLED_FEATURES",
+    "_Input": "Input",
+    "_report": "report",
+    "build.report": "Report",
+    "dynamo._unavailable": "cross_compile_for_windows load_cross_compiled_exported_program",
+    "dynamo.runtime._MutableTorchTensorRTModule": "MutableTorchTensorRTModule",
+    "engine": "Engine",
+    "runtime": "TorchTensorRTModule PythonTorchTensorRTModule enable_cudagraphs enable_output_allocator "
+    "enable_pre_allocated_outputs get_cudagraphs_mode get_whole_cudagraphs_mode optimization_profile "
+    "set_cudagraphs_mode set_multi_device_safe_mode weight_streaming",
+    "verify.results": "Verify",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOME_OF:
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+        return globals()[name]
+    if name in _SUBMODULES or name in _HOMES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in ("kernels", "ptq"):
+        raise UnsupportedError(f"torch_tensorrt.{name} needs TensorRT itself; write a converter with truefuse.ops")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOME_OF, *_SUBMODULES})
+
+
+# A saved program names truefuse's operator, and scripts load one after importing the package and nothing more.
+when_torch_is_loaded(lambda: importlib.import_module(f"{__name__}._engine_op"))

@@ -45,3 +45,7 @@ class DeviceError(Error, RuntimeError):
 
 class ModelError(Error, ValueError):
     """A model file cannot be read, breaks the rules of its format, or is past a stated limit."""
+
+
+class UnsupportedOperatorException(UnsupportedError, AssertionError, RuntimeError):
+    """A model must compile whole, and some node cannot. Its bases are what Torch-TensorRT scripts catch."""

@@ -1,0 +1,59 @@
+"""Torch-TensorRT's top-level functions."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from truefuse.dynamo._compiler import compile_exported
+from truefuse.dynamo._settings import CompilationSettings
+from truefuse.dynamo._tracer import Arguments, export, weights_of
+
+__all__ = ["compile"]
+
+_LEGACY = ("ts", "torchscript", "fx")
+
+
+def compile(
+    module: Any,
+    ir: Any = "default",
+    inputs: Any = None,
+    arg_inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    enabled_precisions: Collection[Any] | None = None,
+    **settings: Any,
+) -> Any:
+    """Compiles a module or an exported program for inputs like these, checks it, and gives a module to call instead.
+
+    The inputs are tensors, `Input`s or Python scalars, and may also stand in the place of `ir`. The engine is built for
+    their device. `ir="torch_compile"` needs none, and builds at the first call.
+    """
+    if not isinstance(ir, str):
+        if inputs is not None:
+            raise AssertionError("the inputs were given twice, by position and by name")
+        ir, inputs = "default", ir
+    if enabled_precisions is not None:
+        settings["enabled_precisions"] = enabled_precisions
+    if ir == "torch_compile":
+        return torch.compile(module, backend="truefuse", dynamic=settings.pop("dynamic", False), options=settings)
+    _check_ir(ir)
+    arguments, strict = Arguments.given(inputs, arg_inputs, kwarg_inputs), settings.pop("strict", False)
+    parsed = CompilationSettings.parse(settings)
+    return compile_exported(_exported(module, arguments, parsed.device, strict), arguments, parsed)
+
+
+def _check_ir(ir: str) -> None:
+    if ir in _LEGACY:
+        warnings.warn(f"truefuse has one frontend, so ir={ir!r} compiles as ir='dynamo' does", stacklevel=3)
+    elif ir not in ("default", "dynamo"):
+        raise ValueError(f"unknown ir {ir!r}: use 'dynamo' or 'torch_compile'")
+
+
+def _exported(module: Any, arguments: Arguments, device: Any, strict: bool) -> ExportedProgram:
+    if isinstance(module, ExportedProgram):
+        return module
+    return export(module, arguments, arguments.device(device, weights_of(module)), strict=strict)

@@ -1,0 +1,1 @@
+"""The PyTorch operator that stands for an engine in an exported program."""

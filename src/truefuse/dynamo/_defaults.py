@@ -1,0 +1,10 @@
+"""The defaults that Torch-TensorRT scripts import by name."""
+
+import os
+
+from truefuse.engine.store import cache_root
+
+MIN_BLOCK_SIZE = 5
+ENGINE_CACHE_DIR = str(cache_root())
+ENGINE_CACHE_SIZE = 5 * 2**30
+TIMING_CACHE_PATH = os.path.join(cache_root(), "timing_cache.bin")

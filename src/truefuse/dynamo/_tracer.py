@@ -1,0 +1,147 @@
+"""From a module and a description of its inputs to an exported program."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.dynamic_shapes import _IntWrapper
+from torch.utils import _pytree as pytree
+
+from truefuse._Device import Device, usable_device
+from truefuse._Input import Input
+from truefuse.errors import UnsupportedError
+
+__all__ = ["trace"]
+
+
+@dataclass(frozen=True)
+class Varying:
+    """An example with its entry in `dynamic_shapes`: `{axis: Dim}` for a tensor, or a hint for an integer."""
+
+    value: Any
+    dims: Any
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What a model is called with. The leaves are tensors, `Input`s and Python scalars."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def given(inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None) -> Arguments:
+        if inputs is not None and arg_inputs is not None:
+            raise AssertionError("inputs is another name for arg_inputs; give only one of them")
+        args = arg_inputs if inputs is None else inputs
+        if args is None and not kwarg_inputs:
+            raise AssertionError("truefuse needs example inputs: pass inputs=[...] with tensors or truefuse.Input")
+        return Arguments(Arguments.of_call(() if args is None else args).args, dict(kwarg_inputs or {}))
+
+    @staticmethod
+    def of_call(call: Any) -> Arguments:
+        """A list or tuple holds the positional arguments, and anything else is the only one."""
+        return Arguments(tuple(call) if type(call) in (list, tuple) else (call,), {})
+
+    def device(self, setting: Any, weights: Iterable[Any]) -> torch.device:
+        """The device that is named, or else that of the example tensors, or of the weights, or the current one."""
+        if setting is None:
+            leaves = pytree.tree_leaves((self.args, self.kwargs))
+            examples = [leaf._tensor if isinstance(leaf, Input) else leaf for leaf in leaves]
+            for tensors in (examples, weights):
+                if devices := [each.device for each in tensors if isinstance(each, torch.Tensor)]:
+                    # PyTorch lets scalars and indices stay on the host beside others on a GPU.
+                    return usable_device(max(devices, key=lambda device: device.type != "cpu"))
+        return usable_device(Device._from(setting))
+
+
+def trace(
+    mod: torch.nn.Module,
+    inputs: Any = None,
+    *,
+    arg_inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> ExportedProgram:
+    """Exports `mod`, with a dynamic size for each axis on which an `Input` has a range. Reads `device` and `strict`."""
+    arguments = Arguments.given(inputs, arg_inputs, kwarg_inputs)
+    device = arguments.device(kwargs.get("device"), weights_of(mod))
+    return export(mod, arguments, device, strict=kwargs.get("strict", False))
+
+
+def export(module: torch.nn.Module, arguments: Arguments, device: torch.device, **options: Any) -> ExportedProgram:
+    """Leaves of `arguments` may also be `Varying`."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"truefuse compiles a torch.nn.Module or an ExportedProgram, not {type(module).__name__}")
+    devices = {weight.device for weight in weights_of(module)}
+    if devices and device not in devices:
+        module = copy.deepcopy(module).to(device)
+    leaves, structure = pytree.tree_flatten((arguments.args, arguments.kwargs))
+    shared: dict[str, Any] = {}
+    varying = [_varying(leaf, device, shared) for leaf in leaves]
+    # A tensor that the caller keeps on the host, beside others on the GPU, will come that way in later calls too.
+    placed = any(isinstance(each.value, torch.Tensor) and each.value.device == device for each in varying)
+    values = _apart([example_of(each.value, None if placed else device) for each in varying])
+    shapes, marked = torch.export.ShapesCollection(), list(values)
+    for position, each in enumerate(varying):
+        if each.dims:
+            marked[position] = _IntWrapper(each.value) if isinstance(each.value, int) else values[position]
+            shapes[marked[position]] = each.dims
+    dynamic_shapes = shapes.dynamic_shapes(module, *structure.unflatten(marked)) if len(shapes) else None
+    with torch.no_grad():
+        return torch.export.export(module, *structure.unflatten(values), dynamic_shapes=dynamic_shapes, **options)
+
+
+def example_of(leaf: Any, device: torch.device | None) -> Any:
+    """The value that stands for a leaf of the inputs while the engine is tuned and checked."""
+    if isinstance(leaf, Input):
+        return leaf.sample(leaf.ranges[1], device)
+    return leaf.detach().to(device) if isinstance(leaf, torch.Tensor) else leaf
+
+
+def weights_of(source: Any) -> Iterable[Any]:
+    if isinstance(source, ExportedProgram):
+        return [*source.state_dict.values(), *source.constants.values()]
+    return itertools.chain(source.parameters(), source.buffers()) if isinstance(source, torch.nn.Module) else ()
+
+
+def version(part: Any) -> Any:
+    """Changes when a tensor is written to or given other memory. Writes through `.data` leave no such trace."""
+    return (part.data_ptr(), part.is_inference() or part._version) if isinstance(part, torch.Tensor) else None
+
+
+def _varying(leaf: Any, device: torch.device, shared: dict[str, Any]) -> Varying:
+    if not isinstance(leaf, Input):
+        return leaf if isinstance(leaf, Varying) else Varying(leaf, None)
+    least, typical, most = leaf.ranges
+    dims = {axis: _dim(leaf, axis, shared) for axis in range(len(least)) if least[axis] != most[axis]}
+    # Export fixes any size that it sees as 0 or 1.
+    return Varying(leaf.sample([max(n, 2) if axis in dims else n for axis, n in enumerate(typical)], device), dims)
+
+
+def _apart(values: list[Any]) -> list[Any]:
+    """Export would take two examples that share memory for one input."""
+    storages = set()
+    for position, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            if (storage := value.untyped_storage().data_ptr()) in storages:
+                values[position] = value.clone()
+            storages.add(storage)
+    return values
+
+
+def _dim(spec: Input, axis: int, shared: dict[str, Any]) -> Any:
+    if spec.is_shape_tensor:
+        raise UnsupportedError("is_shape_tensor has no meaning here: take the size from a dynamic axis of an input")
+    # Export would fix a size whose range ends at 2. The engine is built for the range that the Input states.
+    least, most = spec.ranges[0][axis], max(spec.ranges[2][axis], 3)
+    if (name := spec.shared_dims.get(axis)) is not None:
+        return shared.setdefault(name, Dim(name, min=least, max=most))
+    # Unlike a named Dim, this lets export find out that axes of different inputs are equal.
+    return Dim.DYNAMIC(min=least, max=most)

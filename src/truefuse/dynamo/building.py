@@ -1,0 +1,120 @@
+"""Builds and checks the engines of a partitioned program."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from truefuse.build.pipeline import Model, build
+from truefuse.dynamo import debug
+from truefuse.dynamo._settings import CompilationSettings
+from truefuse.dynamo._tracer import Arguments, example_of
+from truefuse.dynamo.partitioning import Block, state_of
+from truefuse.dynamo.program import Program
+from truefuse.dynamo.reference import TorchReference
+from truefuse.dynamo.refusals import import_options
+from truefuse.dynamo.runtime._TorchTensorRTModule import TorchTensorRTModule, feed
+from truefuse.errors import VerificationError
+from truefuse.frontends.aten import Weight, import_graph
+
+Values = dict[fx.Node, Any]
+
+
+class WrongEngine(Exception):
+    def __init__(self, error: VerificationError, block: Block) -> None:
+        self.error, self.block = error, block
+
+
+class Builder:
+    def __init__(
+        self, program: Program, example: Sequence[Any], settings: CompilationSettings, device: torch.device
+    ) -> None:
+        self.program, self.settings, self.device = program, settings, device
+        self.options = settings.for_build(device)
+        further = self.options.verify.inputs if self.options.verify else ()
+        self.examples = [self._values(leaves) for leaves in (example, *map(self._leaves, further))]
+        self.calibration = [self._values(self._leaves(batch)) for batch in self._batches()]
+
+    def build(self, blocks: Sequence[Block]) -> list[tuple[Block, torch.nn.Module, Sequence[fx.Node]]]:
+        """Each block with the module that runs it and the values that this is called with."""
+        # An engine cannot see that another block writes to a buffer, and would take it for a constant.
+        state = {node.name for node in state_of(self.program.gm)} if len(blocks) > 1 else set()
+        weights = {name: self._weight(weight) for name, weight in self.program.weights.items() if name not in state}
+        parts: list[tuple[Block, torch.nn.Module, Sequence[fx.Node]]] = []
+        for position, block in enumerate(blocks):
+            if block.is_engine:
+                parts.append((block, *self._engine(block, block.name(position), weights)))
+            else:
+                parts.append((block, block.gm, block.inputs))
+            if any(later.is_engine for later in blocks[position + 1 :]):
+                for values in (*self.examples, *self.calibration):
+                    self._advance(block, values)
+        return parts
+
+    def _engine(
+        self, block: Block, name: str, weights: Mapping[str, Weight]
+    ) -> tuple[TorchTensorRTModule, list[fx.Node]]:
+        outer = {inner.name: node for inner, node in zip(block.gm.graph.find_nodes(op="placeholder"), block.inputs)}
+        known = {inner: weights[node.name] for inner, node in outer.items() if node.name in weights}
+        options = import_options(self.program, self.settings)
+        lines: list[str] = []
+        imported = import_graph(
+            block.gm, known, dataclasses.replace(options, on_node=lines.append if self.settings.debug else None)
+        )
+        if self.settings.debug:
+            print(f"truefuse: converted {name} on {self.device}", *lines, sep="\n")
+        inputs = [outer[argument] for argument in imported.boundary.argument_names]
+        examples, calibration = (
+            [feed(imported.boundary, [values[node] for node in inputs]) for values in calls]
+            for calls in (self.examples, self.calibration)
+        )
+        reference = TorchReference(block.gm, known, imported, self.device, options)
+        try:
+            built = build(
+                Model(imported.graph, imported.parameters, reference, examples, calibration, name), self.options
+            )
+        except VerificationError as error:
+            raise WrongEngine(error, block) from None
+        module = TorchTensorRTModule(built.engine, imported.boundary, built.report.engines[0], self.settings)
+        if debugger := debug.ACTIVE.get():
+            debugger.record(module, examples[0])
+        module.settle()
+        return module, inputs
+
+    def _weight(self, weight: Weight) -> Weight:
+        """A tensor that is a plain attribute of the model is a constant, unless it may have to be refitted."""
+        refittable = not self.settings.immutable_weights and "lifted_tensor" not in weight.name
+        return dataclasses.replace(weight, literal=False) if refittable else weight
+
+    def _advance(self, block: Block, values: Values) -> None:
+        """Runs the block in PyTorch, to have examples for the engines that follow."""
+        written = {node.name for node in state_of(self.program.gm)}
+        given = [values[node].clone() if node.name in written else values[node] for node in block.inputs]
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            values.update(zip(block.outputs, block.gm(*given)))
+
+    def _values(self, leaves: Sequence[Any]) -> Values:
+        ports = self.program.signature.ports
+        leaves = [example_of(leaf, getattr(port, "device", self.device)) for leaf, port in zip(leaves, ports)]
+        for port, leaf in zip(ports, leaves):
+            port.check(leaf)
+        held = self.program.gm.graph.find_nodes(op="placeholder")
+        weights = {node: self.program.weights[node.name].tensor for node in held if node.name in self.program.weights}
+        return weights | dict(zip(self.program.inputs, leaves))
+
+    def _leaves(self, call: Any) -> list[Any]:
+        """The leaves of one further call: positional arguments in a list or tuple, keywords in a dict, or just one."""
+        signature = self.program.signature
+        by_name = isinstance(call, Mapping) and call.keys() == signature.arguments.keys()
+        arguments = Arguments((), dict(call)) if by_name else Arguments.of_call(call)
+        return signature.leaves(arguments.args, arguments.kwargs)
+
+    def _batches(self) -> Iterator[Any]:
+        loader = self.settings.autocast_calibration_dataloader
+        for batch in loader if loader is not None and self.options.autocast else ():
+            # A loader often gives labels after the inputs.
+            yield batch[: len(self.program.signature.arguments)] if isinstance(batch, list | tuple) else batch

@@ -1,0 +1,67 @@
+"""Prepares a program for partitioning and for the user's extensions, doing no more than they need."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+
+from truefuse.dynamo._settings import CompilationSettings, operator_name
+from truefuse.dynamo.conversion._ConverterRegistry import DYNAMO_ATEN_CONVERTERS
+from truefuse.dynamo.lowering._decompositions import TORCH_TRT_DECOMPOSITIONS, get_decompositions
+from truefuse.dynamo.lowering.passes._aten_lowering_pass import PASSES, post_lowering
+from truefuse.dynamo.partitioning import mutates
+from truefuse.dynamo.program import Program, unlift
+
+_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+def has_extensions(program: Program, settings: CompilationSettings) -> bool:
+    """Whether the user's passes, decompositions, converters or exclusions need to see a decomposed graph."""
+    present = {node.target for node in program.gm.graph.nodes}
+    named = [*settings.torch_executed_ops, *map(operator_name, [*DYNAMO_ATEN_CONVERTERS, *TORCH_TRT_DECOMPOSITIONS])]
+    aten_named = any(name.startswith(("torch.ops.aten.", "torch.ops.prims.")) for name in named)
+    return bool(PASSES) or aten_named or not present.isdisjoint(TORCH_TRT_DECOMPOSITIONS)
+
+
+def is_functional(program: Program) -> bool:
+    """Whether the graph can be cut anywhere as it is."""
+    return not any(mutates(node) or getattr(node.target, "__name__", "") in _REGIONS for node in program.gm.graph.nodes)
+
+
+def decompose(
+    exported: ExportedProgram, settings: CompilationSettings, extended: bool, kept: Collection[Any] = ()
+) -> Program:
+    """The functionalised program. If `extended`, it is in Core ATen too, apart from `kept` and what the user names."""
+    whole = {*settings.torch_executed_ops, *map(operator_name, [*DYNAMO_ATEN_CONVERTERS, *kept])}
+    table = get_decompositions() if extended else {}
+    table = {op: rule for op, rule in table.items() if op in TORCH_TRT_DECOMPOSITIONS or not is_named(op, whole)}
+    exported = exported.run_decompositions(table)
+    gm = unlift(exported)
+    if PASSES:
+        gm = post_lowering(gm, settings)
+        _retrace_values(gm)
+    return Program.lift(exported, gm)
+
+
+def is_named(target: Any, names: Collection[str]) -> bool:
+    """Whether `names` has the operator, or the packet that it is an overload of."""
+    name = operator_name(target)
+    return name in names or (isinstance(target, torch._ops.OpOverload) and name.rpartition(".")[0] in names)
+
+
+def _retrace_values(gm: fx.GraphModule) -> None:
+    """Passes seldom fill in `meta["val"]` for the nodes that they add or change."""
+    inputs = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
+    mode = detect_fake_mode([node.meta.get("val") for node in gm.graph.nodes]) or torch._subclasses.FakeTensorMode()
+    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        with torch.no_grad():
+            FakeTensorProp(gm, mode).propagate_dont_convert_inputs(*inputs)
+    finally:
+        mode.allow_non_fake_inputs = allowed

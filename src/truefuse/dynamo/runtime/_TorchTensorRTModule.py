@@ -1,0 +1,170 @@
+"""One engine as a PyTorch module."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from truefuse.build.report import EngineReport, Report
+from truefuse.dynamo._settings import CompilationSettings
+from truefuse.dynamo.boundary import EngineCall
+from truefuse.engine import Engine, Portable
+from truefuse.errors import EngineFileError, InputError
+from truefuse.frontends.aten import Boundary
+from truefuse.frontends.aten.meta import to_numpy
+
+__all__ = ["TorchTensorRTModule"]
+
+_is_compiling, _jit_tracer = torch.compiler.is_compiling, torch._C._get_tracing_state
+
+
+def call_directly(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A module's `__call__`, without the general one's cost when there is no hook to run."""
+    if self._forward_hooks or self._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks:
+        return torch.nn.Module.__call__(self, *args, **kwargs)
+    return self.forward(*args, **kwargs)
+
+
+class TorchTensorRTModule(torch.nn.Module):
+    """Takes flat arguments, and gives a lone result as it is and several as a tuple."""
+
+    __call__ = call_directly
+
+    def __init__(self, engine: Engine, boundary: Boundary, report: EngineReport, settings: CompilationSettings) -> None:
+        super().__init__()
+        self.boundary, self.report, self.settings = boundary, report, settings.without_data()
+        self._lone = len(boundary.results) == 1
+        self.engine = engine
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
+    @engine.setter
+    def engine(self, engine: Engine) -> None:
+        self._engine, self._blob = engine, None
+        self._call: Callable[..., Any] = self._first_call
+
+    @property
+    def name(self) -> str:
+        return self.report.name
+
+    @property
+    def input_binding_names(self) -> list[str]:
+        return [binding.name for binding in self.engine.inputs]
+
+    @property
+    def output_binding_names(self) -> list[str]:
+        return [binding.name for binding in self.engine.outputs]
+
+    @property
+    def serialized_engine(self) -> bytes:
+        """An engine file, which `truefuse.Engine.load` and `from_bytes` both read."""
+        own = {
+            "boundary": self.boundary.to_json(),
+            "report": Report([self.report]).to_json(),
+            "immutable_weights": self.settings.immutable_weights,
+        }
+        engine = self.engine
+        metadata = {**engine.metadata, "torch": own}
+        return Engine(engine.plan, engine.weights, metadata=metadata, portable=engine.portable).serialize()
+
+    @staticmethod
+    def from_bytes(data: Any, device_index: int = 0) -> TorchTensorRTModule:
+        engine = Engine.read(data, device_index)
+        if (own := engine.metadata.pop("torch", None)) is None:
+            raise EngineFileError("this engine was not saved from a PyTorch module; run it with truefuse.Engine")
+        settings = CompilationSettings(immutable_weights=own["immutable_weights"])
+        report = Report.from_json(own["report"]).engines[0]
+        return TorchTensorRTModule(engine, Boundary.from_json(own["boundary"]), report, settings)
+
+    def forward(self, *arguments: Any) -> Any:
+        results = self._traced(arguments) if _is_compiling() or _jit_tracer() else self._call(*arguments)
+        return results[0] if self._lone else tuple(results)
+
+    def settle(self) -> None:
+        """Leaves a new engine as the settings ask: loaded, not loaded, or without its weights."""
+        engine, portable = self.engine, self.engine.portable
+        if self.settings.strip_engine_weights and portable:
+            stripped = Portable(portable.graph, None, portable.folding)
+            self.engine = Engine(engine.plan, (), engine.device_index, metadata=engine.metadata, portable=stripped)
+        elif self.settings.lazy_engine_init:
+            self.engine = Engine(
+                engine.plan, engine.weights, engine.device_index, metadata=engine.metadata, portable=portable
+            )
+        else:
+            self.setup_engine()
+
+    def setup_engine(self) -> None:
+        """Loads the engine on its device now, rather than at the first call."""
+        if len(self.engine.weights) < len(self.engine.plan.weights):
+            raise InputError(
+                "the engine was built with strip_engine_weights; give it weights with refit_module_weights"
+            )
+        self._call = EngineCall(self.boundary, self.engine)
+
+    def enable_profiling(
+        self, profiling_results_dir: str | os.PathLike[str] | None = None, profile_format: str = "perfetto"
+    ) -> None:
+        """From now on each call also times the kernels, and prints the table or writes a trace to the folder given."""
+        if profile_format != "perfetto":
+            raise ValueError(f"profiles are written for Perfetto, not as {profile_format!r}")
+        self.setup_engine()
+        call = self._call
+
+        def profiled(*arguments: Any) -> Any:
+            self.profile = self.engine.profile(feed(self.boundary, arguments), repeats=3)
+            if profiling_results_dir is None:
+                print(self.profile)
+            else:
+                os.makedirs(profiling_results_dir, exist_ok=True)
+                self.profile.save_trace(Path(profiling_results_dir, f"{self.name}_profile.trace"))
+            return call(*arguments)
+
+        self._call = profiled
+
+    def disable_profiling(self) -> None:
+        self._call = self._first_call
+
+    def get_layer_info(self) -> str:
+        """JSON that lists each kernel with the nodes of the model that it computes."""
+        layers = [dataclasses.asdict(launch) for launch in self.report.launches]
+        return json.dumps(
+            {"Layers": layers, "Bindings": self.input_binding_names + self.output_binding_names}, indent=1
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.engine.kernel_count} kernels for {self.engine.target.arch}"
+
+    def _first_call(self, *arguments: Any) -> Any:
+        self.setup_engine()
+        return self._call(*arguments)
+
+    def _traced(self, arguments: Sequence[Any]) -> Any:
+        return self._call(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TorchTensorRTModule, (self.engine, self.boundary, self.report, self.settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TorchTensorRTModule:
+        # An engine never changes, so copies share it and its weights.
+        return TorchTensorRTModule(self.engine, self.boundary, copy.deepcopy(self.report), self.settings)
+
+
+def feed(boundary: Boundary, arguments: Sequence[Any]) -> dict[str, np.ndarray]:
+    """The engine's inputs for these arguments, on the host."""
+    makers: dict[str, Callable[[Any], np.ndarray]] = {
+        "tensor": to_numpy,
+        "size": lambda size: np.empty((size, 0), bool),
+        "number": np.array,
+    }
+    return {a.name: makers[a.kind](value) for a, value in zip(boundary.arguments, arguments) if a.kind in makers}

@@ -1,0 +1,77 @@
+"""Switches for things that an engine always does, or never needs."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from typing import Any, Self
+
+from truefuse._report import report
+
+
+class _Switch:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+class enable_pre_allocated_outputs(_Switch):
+    """Outputs always come from PyTorch's caching allocator, and belong to the caller."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def set_pre_allocated_output(self, enable: bool) -> None:
+        pass
+
+
+class enable_output_allocator(_Switch):
+    """Outputs whose sizes depend on data are always allocated once those are known."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def set_output_allocator_output(self, enable: bool) -> None:
+        pass
+
+
+class set_multi_device_safe_mode(_Switch):
+    """Every call checks its inputs' device, and runs on the engine's own."""
+
+    def __init__(self, mode: bool) -> None:
+        self.mode = mode
+
+
+def optimization_profile(module: Any, profile: int | str | None) -> contextlib.AbstractContextManager[Any]:
+    """One engine serves all of an `Input`'s profiles, so there is nothing to choose."""
+    if not (profile in (None, "auto") or (isinstance(profile, int) and profile >= 0)):
+        raise ValueError(f"a profile is an index, 'auto' or None, not {profile!r}")
+    return contextlib.nullcontext(module)
+
+
+class weight_streaming(_Switch):
+    """Keeps a budget as Torch-TensorRT does, and warns that the weights stay resident whatever it is."""
+
+    def __init__(self, module: Any) -> None:
+        self.total_device_budget = self._budget = sum(engine.weight_bytes for engine in report(module).engines)
+
+    @property
+    def device_budget(self) -> int:
+        return self._budget
+
+    @device_budget.setter
+    def device_budget(self, budget: int) -> None:
+        if budget < 0:
+            raise RuntimeError(f"a weight streaming budget cannot be negative, and got {budget}")
+        if budget < self.total_device_budget:
+            message = f"truefuse does not stream weights: all {self.total_device_budget} bytes stay resident"
+            warnings.warn(message, stacklevel=2)
+        self._budget = min(budget, self.total_device_budget)
+
+    def get_automatic_weight_streaming_budget(self) -> int:
+        return self.total_device_budget
+
+    def __exit__(self, *_: object) -> None:
+        self._budget = self.total_device_budget
