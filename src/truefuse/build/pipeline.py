@@ -16,6 +16,7 @@ from truefuse.backends import backend_for
 from truefuse.backends.base import Options
 from truefuse.build import cache
 from truefuse.build.lower import lower, pack_weights
+from truefuse.build.precision import PrecisionChoice
 from truefuse.build.progress import progress_bar
 from truefuse.build.report import EngineReport, Report, restore
 from truefuse.build.settings import Settings
@@ -85,6 +86,7 @@ class _Build:
         self.seconds: dict[str, float] = {}
         self.results = Verification(skipped=self._reason_not_to_verify())
         self.reference = None if self.results.skipped else model.reference
+        self.precision: PrecisionChoice | None = None
 
     def run(self) -> Built:
         self._show(f"building {self.model.name} for {self.settings.device} ({self.backend.target.arch})")
@@ -92,14 +94,17 @@ class _Build:
         if self.reference and self.settings.verify and self.settings.verify.conversions:
             with self._stage("verify", "checking conversions"):
                 self._raise(check_conversions(self.reference, self.results, cache.compiler_version()))
-        graph = self.model.graph
-        cached = self._from_cache(graph)
-        engine = cached or self._compile(graph)
-        report = summarise(self.model.name, engine)
-        if self.results.passed and not cached:
-            self._observe(engine, report)
-        if not cached:
-            self._store(graph, engine)
+        graph = self._choose_precision()
+        engine = cached = self._from_cache(graph)
+        if engine is None:
+            subject = self._compile_and_check(graph)
+            engine = subject.engine
+            report = self._summarise(engine)
+            self._observe(subject, report)
+            self._store(graph, engine, report)
+        else:
+            report = restore(EngineReport, {**engine.metadata.pop("report"), "name": self.model.name})
+            report.kernels = summarise(self.model.name, engine).kernels
         self.results.seconds = self.seconds.get("verify", 0.0)
         report.cached, report.verification, report.seconds = cached is not None, self.results, self.seconds
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -115,7 +120,32 @@ class _Build:
             return f"it was built for {self.settings.arch} without running on it"
         return "" if self.model.reference else "there is no source model to compare it with"
 
-    def _compile(self, graph: Graph) -> Engine:
+    def _choose_precision(self) -> Graph:
+        model = self.model
+        if self.settings.autocast is None:
+            return model.graph
+        with self._stage("precision", "measuring ranges"):
+            data = [*model.examples, *model.calibration] or [invent(model.graph)]
+            self.precision = PrecisionChoice(
+                model.graph, model.parameters, model.reference, data, self.settings.autocast
+            )
+            return self.precision.graph()
+
+    def _compile_and_check(self, graph: Graph) -> Subject:
+        while True:
+            subject = self._compile(graph)
+            with self._stage("precision", "measuring errors") if self.precision else contextlib.nullcontext():
+                again = self.precision and self.settings.arch is None and self.precision.refine(subject)
+            if not again and (fault := self._check(subject)):
+                again = self.precision and self.precision.repair(fault)
+                self._raise(None if again else fault)
+            if not (again and self.precision):
+                return subject
+            graph = self.precision.graph()
+
+    def _compile(self, graph: Graph) -> Subject:
+        if graph is not self.model.graph:
+            self._show("after mixed precision", graph)
         model, settings, passes = self.model, self.settings, list[tuple[str, Graph]]()
 
         def on_pass(name: str, result: Graph) -> None:
@@ -136,63 +166,83 @@ class _Build:
             weights = pack_weights(lowered.folding, model.parameters)
             portable = Portable(graph, model.parameters, lowered.folding)
         engine = Engine(lowered.plan, weights, settings.device_index, metadata={"verified": False}, portable=portable)
-        self.subject = Subject(
+        return Subject(
             engine, model.graph, graph, model.parameters, self.tf32, passes, lowered.buffers, lowered.written
         )
-        if self.reference and settings.verify:
-            with self._stage("verify", "checking the engine"):
-                self._raise(check_engine(self.subject, self.reference, model.examples, settings.verify, self.results))
-            self.results.reference = self.reference.name
-            self.results.passed = any(attempt.outcome != "skipped" for attempt in self.results.attempts)
-            if not self.results.passed:
-                self.results.skipped = self.results.attempts[0].note
-                warnings.warn(f"{model.name} was not verified: {self.results.skipped}", stacklevel=2)
-        engine.metadata["verified"] = self.results.passed
-        return engine
 
-    def _observe(self, engine: Engine, report: EngineReport) -> None:
+    def _check(self, subject: Subject) -> Fault | None:
+        if not (self.reference and self.settings.verify):
+            return None
+        results = self.results
+        results.attempts, results.reference = [], self.reference.name
+        with self._stage("verify", "checking the engine"):
+            if fault := check_engine(subject, self.reference, self.model.examples, self.settings.verify, results):
+                return fault
+        results.passed = subject.engine.metadata["verified"] = any(x.outcome != "skipped" for x in results.attempts)
+        if not results.passed:
+            results.skipped = results.attempts[0].note
+            warnings.warn(f"{self.model.name} was not verified: {results.skipped}", stacklevel=2)
+        return None
+
+    def _summarise(self, engine: Engine) -> EngineReport:
+        report, choice = summarise(self.model.name, engine), self.precision
+        if choice:
+            report.precision, report.kept_in_float32 = choice.settings.dtype.value, choice.notes()
+            report.precision_error = choice.error
+            if (choice.error or 0) > choice.budget:
+                cause = choice.excuse or "no single node is to blame, and a precision budget would trade speed for it"
+                error = f"{choice.error:.1%} in {report.precision}"
+                warnings.warn(f"an output of {report.name} errs by {error}: {cause}", stacklevel=2)
+        return report
+
+    def _observe(self, subject: Subject, report: EngineReport) -> None:
         """Adds the error along the graph, and the time of each kernel, to the report."""
-        flops = sum(launch.flops for launch in report.launches)
-        if self.results.attempts[0].outcome == "skipped" or flops > _MOST_FLOPS_TO_OBSERVE[self.settings.device]:
+        affordable = sum(launch.flops for launch in report.launches) <= _MOST_FLOPS_TO_OBSERVE[self.settings.device]
+        if not (self.reference and affordable) or self.results.attempts[0].outcome == "skipped":
             return
-        assert self.reference is not None
         inputs = self.model.examples[0] if self.model.examples else invent(self.model.graph)
         with self._stage("verify", "measuring each kernel"):
             if len(report.launches) > 1:
-                self.results.trace = trace_errors(self.subject, self.reference, inputs)
-            report.add_profile(engine.profile(inputs, repeats=1 if self.settings.device == "cpu" else 3))
+                self.results.trace = trace_errors(subject, self.reference, inputs)
+            report.add_profile(subject.engine.profile(inputs, repeats=1 if self.settings.device == "cpu" else 3))
 
     def _key(self, graph: Graph) -> str:
         settings = self.settings
         checks = settings.verify and self.reference and dataclasses.replace(settings.verify, inputs=())
-        return cache.engine_key(graph, self.backend.target, self.tf32, settings.effort, settings.arch, checks)
+        how = self.tf32, settings.effort, settings.arch, settings.autocast
+        return cache.engine_key(graph, self.backend.target, *how, checks)
 
     def _from_cache(self, graph: Graph) -> Engine | None:
-        """The code was checked when it was built. What is new is the weights, which the examples are enough for."""
+        """The code was checked when it was built. What is new is the weights, and the examples are enough for those."""
         model, settings = self.model, self.settings
         if settings.cache is None or not settings.read_cache:
             return None
         with self._stage("weights", "reading the cache"):
             engine = cache.load_engine(settings.cache, self._key(graph), model.parameters, settings.device_index)
-        if engine is None or not (self.reference and settings.verify):
-            return engine
-        earlier = restore(Verification, engine.metadata.pop("verification", {}))
-        if not earlier.passed:
+        if engine is None or engine.portable is None or "report" not in engine.metadata:
             return None
-        subject, again = Subject(engine, model.graph, graph, model.parameters, self.tf32, (), {}, {}), Verification()
-        examples_only = dataclasses.replace(settings.verify, generated=False)
+        earlier = restore(EngineReport, engine.metadata["report"])
+        if self.precision and earlier.precision_error is not None:
+            allowed = max(self.precision.budget, 2 * earlier.precision_error)
+            if self.precision.measure(engine) > allowed:
+                return None
+        if not (self.reference and settings.verify):
+            return engine
+        if not earlier.verification.passed:
+            return None
+        subject = Subject(engine, model.graph, engine.portable.graph, model.parameters, self.tf32, (), {}, {})
+        again, examples_only = Verification(), dataclasses.replace(settings.verify, generated=False)
         with self._stage("verify", "checking the engine"):
             if check_engine(subject, self.reference, model.examples, examples_only, again):
                 return None
-        fresh = {attempt.inputs for attempt in again.attempts}
-        attempts = again.attempts + [attempt for attempt in earlier.attempts if attempt.inputs not in fresh]
-        self.results = dataclasses.replace(earlier, attempts=attempts, trace=[])
+        generated = [x for x in earlier.verification.attempts if x.inputs not in {y.inputs for y in again.attempts}]
+        self.results = dataclasses.replace(earlier.verification, attempts=again.attempts + generated, trace=[])
         return engine
 
-    def _store(self, graph: Graph, engine: Engine) -> None:
+    def _store(self, graph: Graph, engine: Engine, report: EngineReport) -> None:
         if self.settings.cache is not None and self.settings.write_cache:
-            checks = {"verification": dataclasses.asdict(self.results)} if self.reference else {}
-            entry = Engine(engine.plan, (), metadata={**engine.metadata, **checks}, portable=engine.portable)
+            stored = dataclasses.asdict(dataclasses.replace(report, verification=self.results, kernels={}))
+            entry = Engine(engine.plan, (), metadata={**engine.metadata, "report": stored}, portable=engine.portable)
             cache.save_engine(self.settings.cache, self._key(graph), entry)
 
     def _raise(self, fault: Fault | None) -> None:

@@ -60,6 +60,8 @@ class EngineReport:
     cached: bool = False
     precision: str = ""
     """The 16-bit type of a mixed-precision build."""
+    precision_error: float | None = None
+    """How far its worst output lies from float32's, as a share of that output's size."""
     kept_in_float32: list[NodeNote] = field(default_factory=list)
     verification: Verification = field(default_factory=Verification)
     seconds: dict[str, float] = field(default_factory=dict)
@@ -85,8 +87,15 @@ class EngineReport:
             + ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in self.seconds.items()),
         ]
         if self.precision:
-            lines.append(f"  precision: {self.precision}, with {len(self.kept_in_float32)} nodes kept in float32")
-            lines += (f"    {note.name} ({note.target}): {note.reason}" for note in self.kept_in_float32)
+            error = "" if self.precision_error is None else f", {self.precision_error:.2%} from float32"
+            lines.append(
+                f"  precision: {self.precision}{error}, with {len(self.kept_in_float32)} nodes kept in float32"
+            )
+            reasons = defaultdict(list)
+            for note in self.kept_in_float32:
+                reasons[note.reason].append(note.name)
+            for reason, names in reasons.items():
+                lines.append(f"    {', '.join(names[:6])}{f' and {len(names) - 6} more' * (len(names) > 6)}: {reason}")
         lines += (f"  {line}" for line in str(self.verification).splitlines())
         return "\n".join(lines)
 

@@ -1,12 +1,25 @@
-"""Mixed precision: moves a float32 graph to a 16-bit type, apart from the nodes that must stay as they are."""
+"""Mixed precision: moves a float32 graph to a 16-bit type, apart from the nodes that must stay as they are.
+
+Matmuls, convolutions and attention take 16-bit operands, and the tensors that lie between them are rounded to 16 bits
+where they would reach memory. All other arithmetic stays in float32, as it does in a model that was cast to half.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+import ml_dtypes
+
 from truefuse.errors import UnsupportedError
-from truefuse.ir import DType
+from truefuse.ir import DType, Graph, Node, Op, Source, Tracer, Value, coming_from, primitives, sym
+from truefuse.ir.graph import emit
+
+_CONTRACTIONS = (Op.MATMUL, Op.CONV, Op.ATTENTION)
+_VIEWS = (Op.RESHAPE, Op.TRANSPOSE, Op.VIEW)
 
 
 @dataclass(frozen=True)
@@ -33,3 +46,161 @@ class Autocast:
                 re.compile(pattern)
             except re.error as error:
                 raise ValueError(f"the excluded node pattern {pattern!r} is no regular expression: {error}") from None
+
+    def reason_to_keep(self, node: Node) -> str:
+        """Why the settings alone leave `node` in float32; empty if they do not."""
+        if (source := node.source) is None:
+            return ""
+        if any(re.match(pattern, source.name) for pattern in self.excluded_nodes):
+            return "its name is among the excluded nodes"
+        if not {source.target, source.target.rpartition(".")[0]}.isdisjoint(self.excluded_ops):
+            return "its operator is excluded"
+        if self.max_depth is not None and (depth := _depth(node)) > self.max_depth:
+            return f"it sums {depth} terms, and the limit is {self.max_depth}"
+        return ""
+
+
+class Narrowing:
+    """Which float32 values of `graph` could go to 16 bits.
+
+    `contractions` would take 16-bit operands, and `rounded` would be stored in 16 bits. `coordinates` decide where a
+    gather or a scatter goes: in float16, a position on a wide image would be off by a large part of a pixel.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._users = graph, graph.users()
+        self.contractions = [x for x in graph.nodes if x.op in _CONTRACTIONS and x.inputs[0].dtype is DType.F32]
+        anchors = set(self.contractions)
+        self._after = {node.output for node in anchors}
+        for node in graph.nodes:
+            if not self._after.isdisjoint(node.inputs):
+                self._after.update(node.outputs)
+        before = self._upstream((x for node in anchors for x in _operands(node)), ())
+        indices = (x for node in graph.nodes if node.op in (Op.GATHER, Op.SCATTER) for x in node.inputs[1:])
+        steering = self._upstream((x for x in indices if x.dtype.is_integer), anchors)
+        self.coordinates = [x for x in self._values() if x in steering and x.dtype is DType.F32]
+        exact = steering | {_base(x) for x in graph.outputs}
+        between = (x for x in self._values() if x in self._after and x in before and x not in exact)
+        self.rounded = [x for x in between if x.dtype is DType.F32 and self._reaches_memory(x)]
+
+    def apply(self, dtype: DType, kept: Collection[Source | None]) -> Graph:
+        """The graph in mixed precision, with the same inputs and outputs."""
+        narrowed = {node for node in self.contractions if node.source not in kept}
+        if not narrowed:
+            return self.graph
+        rounded = {value for value in self.rounded if value.node.source not in kept}
+        with Tracer() as tracer:
+            rewriter = _Rewriter(dtype)
+            for old in self.graph.inputs:
+                rewriter.define(old, tracer.input(old.node["name"], old.dtype, old.shape))
+            for node in self.graph.nodes:
+                with coming_from(node.source):
+                    rewriter.add(node, node in narrowed, not rounded.isdisjoint(node.outputs))
+            outputs = []
+            for value in self.graph.outputs:
+                with coming_from(value.node.source):
+                    outputs.append(rewriter.wide(value))
+            return tracer.finish(outputs, self.graph.output_names, self.graph.layouts)
+
+    def _values(self) -> Iterable[Value]:
+        return (value for node in self.graph.nodes for value in node.outputs)
+
+    def _upstream(self, values: Iterable[Value], stops: Collection[Node]) -> set[Value]:
+        found = set(values)
+        for node in reversed(self.graph.nodes):
+            if node not in stops and not found.isdisjoint(node.outputs):
+                found.update(node.inputs)
+        return found
+
+    def _reaches_memory(self, value: Value) -> bool:
+        """Whether `value` is a result of its source node, and will not just flow on inside the same kernel."""
+        if value.node.op in (*_VIEWS, Op.IF, Op.LOOP):
+            return False
+        readers, pending = [], list(self._users[value])
+        while pending:
+            if (user := pending.pop()).op in _VIEWS:
+                pending += self._users[user.output]
+            else:
+                readers.append(user)
+        if all(user.op in _CONTRACTIONS for user in readers):
+            return True
+        if any(user.source == value.node.source for user in readers):
+            return False
+        (user, *others) = set(self._users[value])
+        if others or user.op not in (Op.ELEMENTWISE, Op.REDUCE):
+            return True
+        if user.op is Op.REDUCE:
+            return value.node.op is not Op.ELEMENTWISE
+        return len(readers) > 1 or any(x is not value and x in self._after for x in user.inputs)
+
+
+class _Rewriter:
+    """Holds each value of the old graph in the one type that it is stored in."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+        self.new: dict[Value, Value] = {}
+
+    def define(self, old: Value, new: Value) -> None:
+        self.new[old] = new
+        new.label(*old.labels)
+
+    def wide(self, old: Value) -> Value:
+        return primitives.cast(self.new[old], old.dtype)
+
+    def narrow(self, old: Value) -> Value:
+        """Casts ahead of views, so that what is stored for them is narrow too."""
+        node, new = old.node, self.new[old]
+        keeps_all = node.op in _VIEWS and self._moves(node) and sym.always_le(node.inputs[0].size, old.size)
+        with coming_from(node.source) if node.source else contextlib.nullcontext():
+            if keeps_all and new.dtype is not self.dtype:
+                return self._retyped(node, [self.narrow(node.inputs[0])])
+            return primitives.cast(new, self.dtype)
+
+    def add(self, node: Node, narrowed: bool, rounded: bool) -> None:
+        if narrowed:
+            operands = [*map(self.narrow, _operands(node)), *(self.new[bias] for bias in node.inputs[3:])]
+            results = [self._retyped(node, operands) if node.op is Op.ATTENTION else node.clone(operands).output]
+        elif node.op is Op.CONCAT and (rounded or all(map(self._is_narrowed, node.inputs))):
+            results = [self._retyped(node, [self.narrow(x) for x in node.inputs])]
+        elif self._moves(node) and self._is_narrowed(node.inputs[0]):
+            results = [self._retyped(node, [self.new[node.inputs[0]], *map(self.wide, node.inputs[1:])])]
+        else:
+            results = list(node.clone([self.wide(x) for x in node.inputs]).outputs)
+        for old, new in zip(node.outputs, results):
+            self.define(old, primitives.cast(new, self.dtype) if rounded else new)
+
+    def _is_narrowed(self, old: Value) -> bool:
+        return self.new[old].dtype is not old.dtype
+
+    def _moves(self, node: Node) -> bool:
+        """Whether `node` only picks elements of its first operand, and fills in nothing that the type cannot hold."""
+        fill = abs(node.attrs.get("fill") or 0)
+        return node.op in (*_VIEWS, Op.GATHER) and not float(ml_dtypes.finfo(self.dtype.numpy).max) < fill < math.inf
+
+    def _retyped(self, node: Node, operands: list[Value]) -> Value:
+        attrs = dict(node.attrs)
+        if attrs.get("fill") is not None:
+            attrs["fill"] = self.dtype.convert(attrs["fill"])
+        return emit(node.op, operands, [(self.dtype, node.output.shape)], **attrs).output
+
+
+def _operands(node: Node) -> tuple[Value, ...]:
+    """Those of a contraction, without the bias of attention, which may hold a mask's huge values."""
+    return node.inputs[:3]
+
+
+def _base(value: Value) -> Value:
+    while value.node.op in _VIEWS:
+        value = value.node.inputs[0]
+    return value
+
+
+def _depth(node: Node) -> int:
+    if node.op is Op.REDUCE and node["combine"] in ("add", "spread", "mul"):
+        return sym.hint(sym.product(node.inputs[0].shape[axis] for axis in node["axes"]))
+    if node.op is Op.CONV:
+        return sym.hint(sym.product(node.inputs[1].shape[1:]))
+    if node.op is Op.ATTENTION:
+        return max(map(sym.hint, node.inputs[1].shape[-2:]))
+    return sym.hint(node.inputs[0].shape[-1]) if node.op is Op.MATMUL else 0
