@@ -13,11 +13,14 @@ from truefuse.ops.control import *
 from truefuse.ops.convolution import *
 from truefuse.ops.creation import *
 from truefuse.ops.detection import *
+from truefuse.ops.determinant import *
 from truefuse.ops.elementwise import *
+from truefuse.ops.fourier import *
 from truefuse.ops.indexing import *
 from truefuse.ops.linalg import *
 from truefuse.ops.norm import *
 from truefuse.ops.pooling import *
+from truefuse.ops.quantization import *
 from truefuse.ops.random import *
 from truefuse.ops.recurrent import *
 from truefuse.ops.reduction import *

@@ -15,7 +15,7 @@ from truefuse import ops
 from truefuse.errors import InputError, ModelError, UnsupportedError
 from truefuse.frontends.onnx import schemas, walk
 from truefuse.frontends.onnx.context import NotStatic
-from truefuse.frontends.onnx.importer import Importer, Missing, Scope, check_shape
+from truefuse.frontends.onnx.importer import Call, Importer, Missing, Scope, check_shape
 from truefuse.frontends.onnx.model import Model, TensorInfo
 from truefuse.frontends.onnx.types import element_type_of, held, holder, typed
 from truefuse.ir import SEED, Graph, Shape, Size, Tracer, Value, sym
@@ -41,6 +41,7 @@ class Imported:
     parameters: Mapping[str, np.ndarray]
     steering: frozenset[str]
     output_types: tuple[int, ...]
+    calls: Sequence[Call]
 
 
 def import_model(
@@ -76,7 +77,8 @@ def import_model(
         graph = tracer.finish([held(result) for result in results.values()], list(results))
     used = {node["name"] for node in graph.walk() if "name" in node.attrs}
     parameters = {name: array for name, array in importer.parameters.items() if name in used}
-    return Imported(graph, parameters, frozenset(importer.steering), tuple(map(element_type_of, results.values())))
+    types = tuple(map(element_type_of, results.values()))
+    return Imported(graph, parameters, frozenset(importer.steering), types, importer.calls)
 
 
 def input_shapes(model: Model, shapes: Shapes, examples: Mapping[str, np.ndarray]) -> dict[str, Shape]:
@@ -92,6 +94,12 @@ def input_shapes(model: Model, shapes: Shapes, examples: Mapping[str, np.ndarray
         for label, given in zip(info.shape or (), ranges.get(info.name, ())):
             if isinstance(label, str):
                 by_name.setdefault(label, given)
+    emptied = {
+        label
+        for info in model.inputs
+        for label, size in zip(info.shape or (), np.shape(examples.get(info.name, 0)))
+        if label and size == 0
+    }
     symbols: dict[tuple[Any, ...], Size] = {}
     result = {}
     for info in model.inputs:
@@ -102,16 +110,28 @@ def input_shapes(model: Model, shapes: Shapes, examples: Mapping[str, np.ndarray
             continue
         shape = []
         for axis, label in enumerate(labels):
-            typical = example[axis] if example is not None and len(example) == len(labels) else None
-            free = (label, label, label) if isinstance(label, int) else (int(typical != 0), math.inf, typical)
+            typical = example[axis] if example is not None and len(example) == len(labels) else _guess(labels, axis)
+            free = (
+                (label, label, label)
+                if isinstance(label, int)
+                else (int(typical != 0 and label not in emptied), math.inf, typical)
+            )
             lo, hi, hint = ranges[info.name][axis] if info.name in ranges else by_name.get(label, free)  # type: ignore
-            key = (label or (info.name, axis), lo, hi, hint)
+            key = (label or (info.name, axis), lo, hi)
             if lo != hi and key not in symbols:
                 symbols[key] = sym.symbol(_symbol_name(label, symbols), lo, hi, hint)
             shape.append(lo if lo == hi else symbols[key])
         check_shape(shape)
         result[info.name] = tuple(shape)
     return result
+
+
+def _guess(labels: Sequence[int | str | None], axis: int) -> int:
+    """A likely size for an axis that nothing is known about: a batch of 1, the side of an image, or a length."""
+    if axis == 0 and len(labels) > 1:
+        return 1
+    is_image = len(labels) == 4 and axis >= 2 and not any(isinstance(label, int) for label in labels[2:])
+    return 224 if is_image else 64 if len(labels) < 5 else 16
 
 
 def _ranges(info: TensorInfo, given: Sequence[int] | ShapeRange) -> list[tuple[int, float, int | None]]:

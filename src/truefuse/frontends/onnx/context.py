@@ -60,6 +60,15 @@ class Context:
         """The elements of `value`, if they depend on neither data nor dynamic sizes."""
         return self.importer.contents.concrete(value)
 
+    def uniform(self, value: Value) -> Any:
+        """The number that fills `value`, if it is known to hold just one."""
+        while value.node.op in (Op.RESHAPE, Op.TRANSPOSE):
+            (value,) = value.node.inputs
+        if value.node.op is Op.FULL:
+            return value.node["value"]
+        known = self.known(value) if value.size == 1 else None
+        return None if known is None else known.item()
+
     def symbolic(self, value: Value) -> list[Size] | None:
         """The elements of an integer tensor, if they do not depend on data."""
         found = self.importer.contents.of(value)
@@ -75,6 +84,7 @@ class Context:
             return found
         if given.node.op is Op.PARAMETER:
             return self.importer.parameters[given.node["name"]]
+        self.static(given.size, f"the length of its {what}")
         inputs = self.importer.steering_inputs(given)
         if inputs is None:
             raise UnsupportedError(f"its {what} must be known when the engine is built, not computed from the data")

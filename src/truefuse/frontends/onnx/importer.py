@@ -21,7 +21,7 @@ from truefuse.frontends.onnx.model import Model
 from truefuse.frontends.onnx.registry import CONVERTERS
 from truefuse.frontends.onnx.schemas import find_schema, is_function
 from truefuse.frontends.onnx.types import Narrow, held, holder, typed
-from truefuse.ir import SEED, DType, Op, Size, Source, Tracer, Value, Var, coming_from, sym
+from truefuse.ir import SEED, DType, Node, Op, Size, Source, Tracer, Value, Var, coming_from, sym
 from truefuse.ir.graph import current_tracer
 
 _LITERAL_FLOATS = 16
@@ -52,6 +52,18 @@ class Scope:
         return replace(self, names=self.names.new_child(), is_main=False)
 
 
+@dataclass(frozen=True)
+class Call:
+    """A converted node, and what was known of each operand's contents. It is enough to try the node by itself."""
+
+    source: Source
+    node: NodeProto
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, AttributeProto]
+    inputs: Sequence[Any]
+    contents: Sequence[np.ndarray | None]
+
+
 class Importer:
     """The state of one import. With `read_inputs`, small inputs that act as sizes are read on each call."""
 
@@ -61,6 +73,7 @@ class Importer:
         self.parameters: dict[str, np.ndarray] = {}
         self.input_symbols: frozenset[Var] = frozenset()
         self.steering: set[str] = set()
+        self.calls: list[Call] = []
         self.refusals: dict[str, UnsupportedError] = {}
         self._functions = {(walk.domain_of(f.domain), f.name, f.overload): f for f in model.proto.functions}
         self._reads: dict[tuple[Tracer, Unknown], Size] = {}
@@ -122,17 +135,26 @@ class Importer:
         formals = [info.name for info in graph.input if info.name not in stored]
         if len(formals) != len(inputs):
             raise ModelError(f"the graph {graph.name!r} takes {len(formals)} inputs, not {len(inputs)}")
+        self._count_node()
         scope.names.update({**stored, **dict(zip(formals, inputs))})
         return self._run(graph.node, scope, [info.name for info in graph.output])
 
     def _run(self, nodes: Sequence[NodeProto], scope: Scope, outputs: Sequence[str]) -> list[Any]:
+        recorded = current_tracer().nodes
+        start = len(recorded)
         with self._nested():
             for node in walk.needed_nodes(nodes, outputs):
                 self._step(node, scope)
+        recorded[start:] = [node for node in recorded[start:] if not self._always_passes(node)]
         results = [self._lookup(name, scope) for name in outputs]
         if not scope.is_main and any(result is Missing for result in results):
             raise _BodyFailed
         return results
+
+    def _always_passes(self, node: Node) -> bool:
+        """Whether `node` checks indices that are known to be in range."""
+        found = self.contents.concrete(node.inputs[0]) if node.op is Op.CHECK else None
+        return found is not None and bool(found.all())
 
     @contextlib.contextmanager
     def _nested(self) -> Iterator[None]:
@@ -158,7 +180,7 @@ class Importer:
 
     def _step(self, node: NodeProto, scope: Scope) -> None:
         self._count_node()
-        source = scope.caller or _source(node)
+        source = scope.caller or source_of(node)
         try:
             inputs = [self._lookup(name, scope) for name in node.input]
             if any(x is Missing for x in inputs) or any(scope.names.get(x) is Missing for x in walk.reads(node)):
@@ -197,7 +219,7 @@ class Importer:
                     function = self._functions[key]
                     self._refuse_unknown(function.node, Scope(schemas.opsets(function, scope.opsets)), seen)
             elif key[:2] not in CONVERTERS and not is_function(find_schema(*key[:2], scope.opsets.get(domain, 0))):
-                self.refusals.setdefault(str(_source(node)), UnsupportedError("this operator is not supported"))
+                self.refusals.setdefault(str(source_of(node)), UnsupportedError("this operator is not supported"))
 
     def _convert(self, node: NodeProto, scope: Scope, inputs: list[Any]) -> list[Any]:
         domain = walk.domain_of(node.domain)
@@ -207,27 +229,29 @@ class Importer:
             return self._call(function, scope, inputs, attributes, scope.caller)
         if domain not in scope.opsets:
             raise UnsupportedError(f"the model imports no opset for the domain {domain!r}")
-        opset = scope.opsets[domain]
+        opset, written = scope.opsets[domain], _protos(attributes)
         schema = find_schema(domain, node.op_type, opset)
         while inputs and inputs[-1] is None:
             inputs.pop()
         if schema is not None:
             attributes = schemas.with_defaults(schema, attributes, scope)
-            protos = {name: proto for name, (proto, _) in attributes.items()}
-            schemas.check_call(schema, inputs, protos)
+            schemas.check_call(schema, inputs, _protos(attributes))
         elif defs.has(node.op_type, domain) and not node.op_type.endswith("LayerNormalization"):
             raise UnsupportedError(f"opset {opset} does not have this operator")
+        if scope.caller is None and inputs and not any(walk.subgraphs(node)):
+            known = [self.contents.of(x) if isinstance(x, Value) else None for x in map(held, inputs)]
+            self.calls.append(Call(source_of(node), node, scope.opsets, written, inputs, known))
         results = NotImplemented
         if converter := CONVERTERS.get((domain, node.op_type)):
-            if unknown := sorted(attributes.keys() - list(converter.signature.parameters)[1:]):
+            if converter.attributes is not None and (unknown := sorted(attributes.keys() - converter.attributes)):
                 raise UnsupportedError(f"its attribute {', '.join(map(repr, unknown))} is not supported")
             decoded = {name: self._decode(*attribute) for name, attribute in attributes.items()}
             results = converter.function(Context(self, node, opset, inputs), *map(held, inputs), **decoded)
         if results is NotImplemented:
             if schema is None or not is_function(schema):
                 raise UnsupportedError("this operator is not supported")
-            body = schemas.definition(schema, opset, node, protos, inputs)
-            return self._call(body, scope, inputs, attributes, scope.caller or _source(node))
+            body = schemas.definition(schema, opset, node, _protos(attributes), inputs)
+            return self._call(body, scope, inputs, attributes, scope.caller or source_of(node))
         results = results if isinstance(results, list) else [results]
         if any(node.output[len(results) :]):
             raise UnsupportedError(f"only its first {len(results)} outputs are supported")
@@ -289,7 +313,11 @@ def _outermost() -> Iterator[None]:
     root.nodes += scratch.nodes
 
 
-def _source(node: NodeProto) -> Source:
+def _protos(attributes: Mapping[str, tuple[AttributeProto, Scope]]) -> dict[str, AttributeProto]:
+    return {name: proto for name, (proto, _) in attributes.items()}
+
+
+def source_of(node: NodeProto) -> Source:
     name = node.name or next(filter(None, node.output), "")
     target = f"{node.domain}.{node.op_type}" if walk.domain_of(node.domain) else node.op_type
     return Source(_printable(name), _printable(target))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ class Model:
 
     proto: ModelProto
     storage: Storage
+    _arrays: dict[int, tuple[Any, np.ndarray]] = field(default_factory=dict, repr=False)
 
     @property
     def folder(self) -> Path | None:
@@ -66,7 +67,10 @@ class Model:
 
     def array(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
         """The contents of one of the model's tensors. The array may be read-only."""
-        return self.storage.array(tensor)
+        if id(tensor) not in self._arrays:
+            # Keeping the message alive keeps its id.
+            self._arrays[id(tensor)] = tensor, self.storage.array(tensor)
+        return self._arrays[id(tensor)][1]
 
     def copy(self) -> Model:
         proto = ModelProto()

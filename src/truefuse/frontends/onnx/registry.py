@@ -19,7 +19,8 @@ MICROSOFT = "com.microsoft"
 @dataclass(frozen=True)
 class Converter:
     function: Callable[..., Any]
-    signature: inspect.Signature
+    attributes: frozenset[str] | None
+    """The names that it takes, or None if it passes on all that the standard allows."""
 
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}
@@ -29,8 +30,10 @@ def converts(*names: str, domain: str = "") -> Callable[[F], F]:
     """Registers a converter. It may return `NotImplemented` to have the standard's definition expanded instead."""
 
     def register(function: F) -> F:
-        for name in names:
-            CONVERTERS[domain, name] = Converter(function, inspect.signature(function))
+        _, *parameters = inspect.signature(function).parameters.values()
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        converter = Converter(function, None if takes_all else frozenset(parameter.name for parameter in parameters))
+        CONVERTERS.update({(domain, name): converter for name in names})
         return function
 
     return register

@@ -1,0 +1,184 @@
+"""Quantisation, and the integer matrix products and convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+from onnx import TensorProto
+
+from truefuse import ops
+from truefuse.frontends.onnx import broadcast
+from truefuse.frontends.onnx.context import Context, one_of
+from truefuse.frontends.onnx.converters import arithmetic, layers
+from truefuse.frontends.onnx.registry import MICROSOFT, converts
+from truefuse.frontends.onnx.types import Narrow, holder, numpy_dtype, typed
+from truefuse.ir import DType, Value, sym
+
+
+def _spread(factor: Value, x: Value, axis: int, block: int = 0) -> Value:
+    """A scale or a zero point for the whole tensor, one axis or its blocks, made to broadcast against `x`."""
+    if factor.size == 1:
+        return ops.reshape(factor, ())
+    axis = ops.normalize_axis(axis, x.ndim)
+    if block <= 0:
+        return ops.reshape(factor, (x.shape[axis], *[1] * (x.ndim - axis - 1)))
+    factor = ops.coerce(factor, [sym.ceildiv(n, block) if a == axis else n for a, n in enumerate(x.shape)])
+    return ops.view(factor, x.shape, lambda *index: [i // block if a == axis else i for a, i in enumerate(index)])
+
+
+def _to_integers(real: Value, zero: Value | None, element_type: int) -> Value:
+    limits = ml_dtypes.iinfo(numpy_dtype(element_type))
+    return ops.quantize(real, zero, holder(element_type), int(limits.min), int(limits.max))
+
+
+@converts("QuantizeLinear")
+@converts("QuantizeLinear", domain=MICROSOFT)
+def quantize_linear(
+    cx: Context,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value | Narrow:
+    to = cx.element_type(2) if zero is not None else output_dtype or TensorProto.UINT8
+    real = holder(precision) if precision else scale.dtype if scale.dtype.is_float else DType.F64
+    real = real.wide if cx.opset < 23 else real
+    ratio = ops.widen(ops.cast(x, real) / _spread(ops.cast(scale, real), x, axis, block_size))
+    zero = None if zero is None else _spread(zero, x, axis, block_size)
+    if holder(to).is_integer:
+        return typed(_to_integers(ratio, zero, to), to)
+    return arithmetic.cast(cx, ratio if zero is None else ratio + ops.cast(zero, ratio.dtype), to, saturate)
+
+
+@converts("DequantizeLinear")
+@converts("DequantizeLinear", domain=MICROSOFT)
+def dequantize_linear(
+    _: Context,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    factors = [None if v is None else _spread(v, x, axis, block_size) for v in (scale, zero)]
+    return ops.cast(ops.dequantize(x, *factors), holder(output_dtype) if output_dtype else scale.dtype)  # type: ignore
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize_linear(_: Context, x: Value) -> list[Value]:
+    lo, hi = ops.minimum(ops.min(x), 0), ops.maximum(ops.max(x), 0)
+    scale = ops.where(ops.equal(hi, lo), 1, (hi - lo) / 255)
+    zero = _to_integers(-lo / scale, None, TensorProto.UINT8)
+    return [_to_integers(x / scale, zero, TensorProto.UINT8), scale, zero]
+
+
+def _centred(x: Value, zero: Value | None) -> Value:
+    wide = ops.cast(x, DType.I32)
+    return wide if zero is None else wide - broadcast.expand(ops.cast(zero, DType.I32), x.shape)
+
+
+def _per_row(factor: Value) -> Value:
+    return ops.reshape(factor, ()) if factor.size == 1 else ops.expand_dims(factor, 1) if factor.ndim == 1 else factor
+
+
+@converts("MatMulInteger")
+def matmul_integer(_: Context, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    return layers.product(_centred(a, None if a_zero is None else _per_row(a_zero)), _centred(b, b_zero))
+
+
+def _requantize(sums: Value, scales: Sequence[Value], zero: Value, element_type: int) -> Value:
+    a, b, y = (ops.cast(scale, DType.F32) for scale in scales)
+    factor = broadcast.expand(a * b / y, sums.shape)
+    return _to_integers(ops.cast(sums, DType.F32) * factor, ops.reshape(zero, ()), element_type)
+
+
+@converts("QLinearMatMul")
+def qlinear_matmul(cx: Context, *operands: Value) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = operands
+    if not all(x.dtype.is_integer for x in (a, b, y_zero)):
+        return NotImplemented
+    sums = matmul_integer(cx, a, b, a_zero, b_zero)
+    return _requantize(sums, (_per_row(a_scale), b_scale, y_scale), y_zero, cx.element_type(7))
+
+
+@converts("ConvInteger")
+def conv_integer(
+    cx: Context, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **window: Any
+) -> Value:
+    w_zero = None if w_zero is None else _spread(w_zero, w, 0)
+    return layers.conv(cx, _centred(x, x_zero), _centred(w, w_zero), **window)
+
+
+@converts("QLinearConv")
+def qlinear_conv(cx: Context, *operands: Value, **window: Any) -> Value:
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = operands
+    sums = conv_integer(cx, x, w, x_zero, w_zero, **window)
+    sums = sums + _spread(bias[0], sums, 1) if bias else sums
+    return _requantize(sums, (x_scale, _spread(w_scale, sums, 1), y_scale), y_zero, cx.element_type(7))
+
+
+@converts("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(
+    cx: Context,
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    sums = ops.cast(matmul_integer(cx, a, b, a_zero, b_zero), DType.F32)
+    y = sums * broadcast.expand(ops.widen(a_scale) * ops.widen(b_scale), sums.shape)
+    return ops.cast(y if bias is None else y + ops.widen(bias), a_scale.dtype)
+
+
+@converts("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    cx: Context, a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    levels, scale, zero = dynamic_quantize_linear(cx, a)
+    return matmul_integer_to_float(cx, levels, b, scale, b_scale, zero, b_zero, bias)
+
+
+@converts("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    _: Context,
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    """`accuracy_level` only permits coarser arithmetic."""
+
+    def unpack(rows: Value, count: int) -> Value:
+        per_byte, rows = 8 // one_of(bits, "bits", 2, 4, 8), ops.reshape(rows, (N, -1))
+        ops.assume_le(count, rows.shape[1] * per_byte, f"{rows} is too short for {count} numbers to a row")
+        shifts = ops.cast(ops.iota((count,), lambda k: k % per_byte * bits), rows.dtype)
+        return ops.view(rows, (N, count), lambda n, k: (n, k // per_byte)) >> shifts & (1 << bits) - 1
+
+    blocks = -(-K // block_size)
+    if zeros is None:
+        zeros = ops.full((N, blocks), 1 << bits - 1, DType.U8)
+    else:
+        zeros = ops.reshape(zeros, (N, blocks)) if zeros.dtype.is_float else unpack(zeros, blocks)
+    block = ops.iota((K,), lambda k: k // block_size) if groups is None else ops.coerce(groups, (K,))
+    scales, zeros = (ops.pick(v, ops.broadcast_to(block, (N, K)), 1) for v in (ops.reshape(scales, (N, blocks)), zeros))
+    return ops.linear(x, ops.cast(ops.dequantize(unpack(packed, K), scales, zeros), x.dtype), bias)

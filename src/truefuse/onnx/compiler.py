@@ -1,0 +1,136 @@
+"""Builds an engine from an ONNX model."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from truefuse.build import pipeline
+from truefuse.build.cache import DiskCache
+from truefuse.build.settings import Settings
+from truefuse.errors import InputError, UnsupportedError
+from truefuse.frontends.onnx import Imported, Model, ModelSource, NotStatic, Shapes, import_model, load
+from truefuse.frontends.onnx.types import holder, is_narrow
+from truefuse.ir import DType
+from truefuse.onnx.reference import OnnxReference
+from truefuse.onnx.surgery import Feed
+from truefuse.passes.precision import Autocast
+from truefuse.verify.results import Verify
+
+_PRECISIONS = {"float32": None, "float16": DType.F16, "bfloat16": DType.BF16}
+
+
+def build(
+    model: ModelSource,
+    *,
+    shapes: Shapes | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    calibration: Sequence[Mapping[str, Any]] = (),
+    **options: Any,
+) -> pipeline.Built:
+    """Compiles and verifies `model`. The result has the `.engine`, which can be saved, and the `.report`.
+
+    `shapes` gives inputs a shape or a `ShapeRange`; any other dynamic axis serves every size from 1 up. `inputs` is an
+    example to verify and tune with. Where a node takes its axes from an input, the engine is built for the example's
+    value and refuses others. The `options` are those of `settings_from`.
+    """
+    settings, model = settings_from(**options), load(model)
+    example = {} if inputs is None else checked_feed(model, inputs)
+    imported = import_for(model, shapes or {}, example)
+    return compile_imported(model, imported, settings, example, [checked_feed(model, feed) for feed in calibration])
+
+
+def import_for(model: Model, shapes: Shapes, example: Feed) -> Imported:
+    """The most general import, which takes from `example` only the values and shapes that it cannot do without."""
+    fixed: dict[str, np.ndarray] = {}
+    while True:
+        try:
+            return import_model(model, shapes, example, fixed)
+        except NotStatic as need:
+            if example and need.inputs - fixed.keys():
+                fixed.update((name, example[name]) for name in need.inputs)
+            elif example.keys() - shapes.keys():
+                shapes = {**{name: array.shape for name, array in example.items()}, **shapes}
+            else:
+                raise
+
+
+def settings_from(
+    *,
+    device: str | None = None,
+    arch: str | None = None,
+    precision: str | Autocast = "float32",
+    tf32: bool = False,
+    verify: Any = True,
+    cache: Any = None,
+    timing_cache: str | Path | None = None,
+    **others: Any,
+) -> Settings:
+    """`device` is "cpu", "cuda" or "cuda:N", and an `arch` such as "sm_89" builds for that card without using one.
+
+    `precision` lets nodes run in "float16" or "bfloat16" where the error allows. `cache` is True or a store of built
+    engines. The `others` are the remaining fields of `Settings`: `effort`, `debug` and so on.
+    """
+    device = str(device or ("cuda" if arch else "cpu"))
+    if not (parsed := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", device)):
+        raise UnsupportedError(f"the device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if not isinstance(precision, Autocast) and precision not in _PRECISIONS:
+        raise UnsupportedError(f"the precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
+    if unknown := others.keys() - {field.name for field in dataclasses.fields(Settings)}:
+        raise TypeError(f"there is no option named {', '.join(sorted(unknown))}")
+    low = None if isinstance(precision, Autocast) else _PRECISIONS[precision]
+    autocast = precision if isinstance(precision, Autocast) else low and Autocast(low)
+    return Settings(
+        **{"device_index": int(parsed[2] or 0), "autocast": autocast, **others},
+        device=parsed[1],
+        arch=arch,
+        tf32=tf32,
+        verify=None if verify is None else Verify.of(verify),
+        cache=DiskCache() if cache is True else cache or None,
+        timing_cache=None if timing_cache is None else Path(timing_cache),
+    )
+
+
+def compile_imported(
+    model: Model, imported: Imported, settings: Settings, example: Feed, calibration: Sequence[Feed] = ()
+) -> pipeline.Built:
+    examples = [example] if example else []
+    examples += (checked_feed(model, feed) for feed in (settings.verify.inputs if settings.verify else ()))
+    name = model.proto.graph.name
+    name = name if isinstance(name, str) and name.isprintable() and name else "model"
+    reference = OnnxReference(model, imported)
+    return pipeline.build(
+        pipeline.Model(imported.graph, imported.parameters, reference, examples, calibration, name), settings
+    )
+
+
+def checked_feed(model: Model, feed: Mapping[str, Any]) -> dict[str, Any]:
+    """`feed` as an engine takes it. Raises unless it has just the model's inputs, with their dtypes and fixed sizes."""
+    names = [info.name for info in model.inputs]
+    if not isinstance(feed, Mapping):
+        raise InputError(f"the inputs must be a dict with the keys {names}, not {type(feed).__name__}")
+    if feed.keys() != set(names):
+        problem = f"{min(missing)!r} is missing" if (missing := set(names) - feed.keys()) else f"got {list(feed)}"
+        raise InputError(f"the model takes the inputs {names}, but {problem}")
+    arrays = {}
+    for info in model.inputs:
+        given = feed[info.name]
+        array = np.asarray(given, None if hasattr(given, "dtype") else info.dtype)
+        element_type = helper.np_dtype_to_tensor_dtype(info.dtype or array.dtype)
+        if is_narrow(element_type) and array.dtype in (info.dtype, holder(element_type).numpy):
+            array = array.astype(holder(element_type).numpy)
+        elif array.dtype != info.dtype:
+            raise InputError(f"the input {info.name!r} is {array.dtype}, but the model takes {info.dtype}")
+        declared = array.shape if info.shape is None else info.shape
+        if len(declared) != array.ndim or any(isinstance(a, int) and a != b for a, b in zip(declared, array.shape)):
+            raise InputError(
+                f"the input {info.name!r} has the shape {list(array.shape)}, but the model takes {list(declared)}"
+            )
+        arrays[info.name] = array
+    return arrays

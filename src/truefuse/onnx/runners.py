@@ -1,0 +1,90 @@
+"""The two other implementations of ONNX that engines are compared with."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from truefuse.errors import UnsupportedError
+from truefuse.frontends.onnx import ModelSource, load, walk
+from truefuse.frontends.onnx.tensors import is_external
+from truefuse.onnx.surgery import Feed
+
+Runner = Callable[[Feed], Sequence[Any]]
+
+_SAFE_IR_VERSION = 10
+_MOST_EMBEDDED = 1 << 30
+_EXOTIC = ("float8", "bfloat16", "int4", "int2", "float4")
+
+
+def _onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise UnsupportedError("ONNX Runtime is not installed: pip install onnxruntime") from error
+    return onnxruntime
+
+
+def _open(proto: ModelProto, options: Any, providers: Sequence[str] | None = None) -> Any:
+    # A newer IR version only announces types and fields. ONNX Runtime refuses the number even where none is used.
+    proto.ir_version = min(proto.ir_version, _SAFE_IR_VERSION)
+    providers = list(providers or ["CPUExecutionProvider"])
+    return _onnxruntime().InferenceSession(proto.SerializeToString(), options, providers, enable_fallback=0)
+
+
+def runtime_session(source: ModelSource, providers: Sequence[str] | None = None) -> Any:
+    """An `onnxruntime.InferenceSession` with its default settings. It gets external data from here, not from disk."""
+    model, runtime = load(source).copy(), _onnxruntime()
+    options, lent = runtime.SessionOptions(), {}
+    options.log_severity_level = 3
+    external = [tensor for tensor in model.proto.graph.initializer if is_external(tensor)]
+    if sum(model.storage.locate(tensor).length for tensor in external) > _MOST_EMBEDDED:
+        arrays = {tensor.name: model.array(tensor) for tensor in external}
+        lent = {
+            k: runtime.OrtValue.ortvalue_from_numpy(x)
+            for k, x in arrays.items()
+            if x.dtype.kind in "fiub" and x.size > 4096
+        }
+        options.add_external_initializers(list(lent), list(lent.values()))
+    for tensor in filter(is_external, walk.stored_tensors(model.proto)):
+        if tensor.name not in lent:
+            model.storage.embed(tensor)
+    session = _open(model.proto, options, providers)
+    session.lent_weights = lent, model
+    return session
+
+
+def runtime_runner(proto: ModelProto) -> Runner:
+    """ONNX Runtime, running each node as written: its fusions of quantised and 16-bit nodes change results."""
+    runtime = _onnxruntime()
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Without this, 8-bit products saturate in 16 bits on processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    if len(proto.graph.node) == 1:
+        options.intra_op_num_threads = 1
+    session = _open(proto, options)
+    if exotic := [x.name for x in session.get_outputs() if any(kind in x.type for kind in _EXOTIC)]:
+        raise UnsupportedError(f"ONNX Runtime cannot give {exotic[0]!r} as a NumPy array")
+    return lambda feed: session.run(None, dict(feed))
+
+
+def evaluator_runner(proto: ModelProto) -> Runner:
+    """The standard's own implementation, in NumPy."""
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(proto)
+
+    def run(feed: Feed) -> Sequence[Any]:
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Some of its operators write into their inputs.
+            return evaluator.run(None, {k: x.copy() if x.flags.writeable else x for k, x in feed.items()})  # type: ignore
+
+    return run
