@@ -176,7 +176,7 @@ class Report:
         """Writes the report as one page that needs no other file and no network."""
         from truefuse.build.html import render
 
-        Path(path).write_text(render(self), encoding="utf-8")
+        Path(path).write_text(render(self), encoding="utf-8", errors="replace")
 
     def __repr__(self) -> str:
         state = "verified" if self.verified else "not verified"
