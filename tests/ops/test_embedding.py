@@ -1,0 +1,40 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.aten.harness import assert_matches_eager, convert
+from tests.ops.tables import draw
+from truefuse.errors import InputError
+
+# The second bag is empty, and the last holds only the padding index.
+INPUTS = draw(6, 3), torch.tensor([4, 0, 2, 2, 5, 1, 2]), torch.tensor([0, 3, 3, 6])
+
+
+def bags(mode):
+    return lambda table, ids, offsets: (
+        F.embedding_bag(ids, table, offsets, mode=mode),
+        F.embedding_bag(ids, table, offsets, mode=mode, padding_idx=2),
+        F.embedding_bag(ids[:6], table, offsets, mode=mode, include_last_offset=True),
+        F.embedding_bag(ids[:6].reshape(2, 3), table, mode=mode),
+    )
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags(mode):
+    assert_matches_eager(bags(mode), INPUTS)
+
+
+@pytest.mark.parametrize("index", [-1, 6])
+def test_an_index_out_of_range_is_an_error(index):
+    table, ids, _ = INPUTS
+    lookup = convert(lambda table, ids: F.embedding(ids, table), (table, ids))
+    with pytest.raises(InputError, match="out of range"):
+        lookup(table, torch.full_like(ids, index))
+
+
+def test_compiled(device):
+    def program(table, ids, offsets):
+        weighted = F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=ids * 0.5)
+        return F.embedding(ids.int()[None], table), weighted, bags("max")(table, ids, offsets)[1]
+
+    assert_matches_eager(program, INPUTS, device)

@@ -1,0 +1,47 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.aten.harness import assert_matches_eager
+from tests.ops.tables import draw
+
+NETWORKS = {
+    "lstm": lambda: nn.LSTM(3, 4, 2, bidirectional=True, batch_first=True),
+    "projected_lstm": lambda: nn.LSTM(3, 5, 2, bias=False, proj_size=2),
+    "gru": lambda: nn.GRU(3, 4, 2, bidirectional=True),
+    "tanh": lambda: nn.RNN(3, 4, bias=False),
+    "relu": lambda: nn.RNN(3, 4, nonlinearity="relu", bidirectional=True),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("steps", [3, 40], ids=["unrolled", "looped"])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_networks(name, steps):
+    network = NETWORKS[name]().eval()
+    assert_matches_eager(network, (draw(2, steps, 3) if network.batch_first else draw(steps, 2, 3),))
+
+
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_cells(cell):
+    h = draw(2, 4)
+    assert_matches_eager(cell(3, 4), (draw(2, 3), (h, h.cos()) if cell is nn.LSTMCell else h))
+
+
+def test_compiled(device):
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.looped, self.unrolled = nn.LSTM(3, 4, bidirectional=True), nn.GRU(8, 4)
+
+        def forward(self, x):
+            y, state = self.looped(x)
+            return self.unrolled(y[:2]), state
+
+    with torch.backends.cudnn.flags(enabled=False):
+        assert_matches_eager(Both().eval(), (draw(40, 2, 3),), device)
