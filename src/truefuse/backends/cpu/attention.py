@@ -1,33 +1,134 @@
-"""Attention."""
+"""Attention. The scores of a few queries at a time stay in the cache, and never reach memory."""
 
 from __future__ import annotations
 
 import math
 
+from truefuse.backends.cpu import tiles
 from truefuse.backends.cpu.function import Function, with_result
+from truefuse.backends.cpu.tiles import RowTable, Tile, stretch
+from truefuse.backends.cpu.vectors import VectorWriter
 from truefuse.backends.cpu.writer import Writer
+from truefuse.engine.isa import Isa
+from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Fold, Load, Scalar, apply, const
+from truefuse.schedule.body import Arg, Fold, Load, Scalar, apply, const
 from truefuse.schedule.kernel import Attention, Store, extent
+
+_QUERIES = 24
+"""In a piece. It is a whole number of tiles of most heights."""
+
+_KEYS = 256
+"""The values of this many keys stay in the cache while a piece's tiles pass over them."""
+
+
+def suits_tiles(kernel: Attention) -> bool:
+    """Whether there are queries enough to repay packing the keys and values."""
+    return kernel.dtype.wide is DType.F32 and sym.bounds(kernel.query.extent)[1] >= 4
 
 
 def by_rows(kernel: Attention, writer: Writer) -> Function:
     """One query to a piece, with no packing: for few queries, for float64 and for small problems."""
-    key, dtype = kernel.key, kernel.dtype.wide
-    scores, weights = (writer.reserve(name, dtype, key.extent) for name in ("scores", "weights"))
+    key = kernel.key
+    scores = writer.reserve("scores", kernel.dtype.wide, key.extent)
+    held = Load(scores, key, body.TRUE)
     with writer.pieces((*kernel.batch, kernel.query)):
         with writer.loop(key):
             product = Fold("add", (kernel.depth,), apply("mul", kernel.q, kernel.k))
             writer.store(Store(scores, key, _score(kernel, product)))
+        _exponentiate(writer, held, held, key)
         with writer.barrier():
-            with writer.loop(key):
-                writer.store(Store(weights, key, _weight(kernel, Load(scores, key, body.TRUE))))
-            with writer.barrier(), writer.loop(kernel.width):
-                weight = Load(weights, key, body.TRUE)
-                mixed = Fold("add", (key,), apply("mul", weight, kernel.v))
-                for store in with_result(kernel.stores, _normalised(kernel, mixed, Fold("add", (key,), weight))):
-                    writer.store(store)
+            result = apply("mul", Fold("add", (key,), apply("mul", held, kernel.v)), _inverse_sum(kernel, held, key))
+            writer.stores(with_result(kernel.stores, result), [kernel.width])
     return Function.of("attention", kernel, writer, extent((*kernel.batch, kernel.query)))
+
+
+def by_tiles(kernel: Attention, isa: Isa) -> Function:
+    """A thread packs a head's keys and values once, and then multiplies a block of queries at a time by them."""
+    query, key, depth, width = kernel.query, kernel.key, kernel.depth, kernel.width
+    keys, depths, widths = (max(sym.hint(var.extent), 1) for var in (key, depth, width))
+    keys = keys if sym.is_static(key.extent) else 256
+    first_tile, second_tile = tiles.best_tile(isa, _QUERIES, keys, depths), tiles.best_tile(isa, _QUERIES, widths, keys)
+    score_step, sum_step = _padded(key, first_tile) + 16, _padded(width, second_tile)
+    block = sym.loop_var("block", sym.ceildiv(query.extent, _QUERIES))
+
+    writer = VectorWriter(kernel, isa)
+    queries = writer.reserve("queries", DType.F32, _QUERIES * depth.extent)
+    scores = writer.reserve("scores", DType.F32, _QUERIES * score_step)
+    sums = writer.reserve("sums", DType.F32, _QUERIES * sum_step)
+    inverses = writer.reserve("inverses", DType.F32, _QUERIES)
+    query_rows, score_rows = RowTable(writer, _QUERIES), RowTable(writer, _QUERIES)
+    with writer.pieces((*kernel.batch, block)) as piece:
+        with tiles.unless_held(writer, piece // block.extent):
+            query_rows.point_into(queries, _QUERIES, depth.extent)
+            score_rows.point_into(scores, _QUERIES, score_step)
+            packed_keys = _pack(writer, "keys", kernel.k, depth, key, first_tile)
+            packed_values = _pack(writer, "values", kernel.v, key, width, second_tile)
+        first, count = stretch(writer, "first_query", block, _QUERIES, query.extent)
+        row = query - first
+        with writer.loop(query, first, first + count):
+            writer.stores([Store(queries, row * depth.extent + depth, kernel.q)], [depth])
+        seen = _visible_keys(writer, kernel, first + count)
+        with writer.loop(panel := sym.loop_var("panel", sym.ceildiv(seen.extent, first_tile.columns))):
+            left = panel * first_tile.columns
+            operands = {"panel": writer.address(packed_keys, left * depth.extent), "c": writer.address(scores, left)}
+            tiles.multiply(
+                writer,
+                first_tile,
+                rows=query_rows.pointer,
+                count=count,
+                depth=depth.extent,
+                c_step=score_step,
+                **operands,
+            )
+        held = Load(scores, row * score_step + seen, body.TRUE)
+        with writer.barrier(), writer.loop(query, first, first + count):
+            _exponentiate(writer, held, body.substitute(_score(kernel, held), {key: seen}), seen)
+        with writer.barrier(), writer.loop(query, first, first + count):
+            writer.store(Store(inverses, row, _inverse_sum(kernel, held, seen)))
+        panel = sym.loop_var("panel", sym.ceildiv(width.extent, second_tile.columns))
+        chunk = sym.loop_var("chunk", sym.maximum(sym.ceildiv(seen.extent, _KEYS), 1))
+        with writer.loops((panel, chunk)):
+            tiles.multiply(
+                writer,
+                second_tile,
+                rows=score_rows.pointer,
+                count=count,
+                start=chunk * _KEYS,
+                depth=sym.minimum(seen.extent - chunk * _KEYS, _KEYS),
+                panel=writer.address(packed_values, (panel * key.extent + chunk * _KEYS) * second_tile.columns),
+                c=writer.address(sums, panel * second_tile.columns),
+                c_step=sum_step,
+                accumulate=chunk,
+            )
+        result = apply("mul", Load(sums, row * sum_step + width, body.TRUE), Load(inverses, row, body.TRUE))
+        with writer.barrier(), writer.loop(query, first, first + count):
+            writer.stores(with_result(kernel.stores, result), [width])
+    links = [first_tile.routine, second_tile.routine]
+    return Function.of("attention", kernel, writer, extent((*kernel.batch, block)), links)
+
+
+def _padded(var: Var, tile: Tile) -> Size:
+    return sym.ceildiv(var.extent, tile.columns) * tile.columns
+
+
+def _pack(writer: VectorWriter, stem: str, element: Scalar, k: Var, n: Var, tile: Tile) -> Arg:
+    """Copies a matrix into panels of [k][the tile's columns of n]."""
+    packed = writer.reserve(stem, DType.F32, _padded(n, tile) * k.extent)
+    with writer.loop(panel := sym.loop_var("panel", sym.ceildiv(n.extent, tile.columns))):
+        left, width = stretch(writer, "first_column", panel, tile.columns, n.extent)
+        tiles.pack_panel(writer, tile, Store(packed, left * k.extent, element), (k,), n, left, width)
+    return packed
+
+
+def _visible_keys(writer: Writer, kernel: Attention, queries: Size) -> Var:
+    """A variable for the keys that any of the first `queries` queries can see."""
+    if not kernel.causal:
+        return kernel.key
+    keys = kernel.key.extent
+    count = sym.symbol("visible keys", 0, sym.bounds(keys)[1], max(sym.hint(keys), 64))
+    writer.bind(count, writer.named(sym.minimum(keys, queries)))
+    return sym.loop_var("seen", count)
 
 
 def _score(kernel: Attention, product: Scalar) -> Scalar:
@@ -40,14 +141,16 @@ def _score(kernel: Attention, product: Scalar) -> Scalar:
     return score
 
 
-def _weight(kernel: Attention, score: Scalar) -> Scalar:
-    """The softmax's numerator. It is zero all along a row that is wholly masked."""
-    top, zero = Fold("max", (kernel.key,), score), const(0, score.dtype)
-    return apply("exp", apply("sub", score, apply("where", apply("eq", top, const(-math.inf, top.dtype)), zero, top)))
+def _exponentiate(writer: Writer, held: Load, score: Scalar, key: Var) -> None:
+    """Overwrites a row with the numerators of its softmax. They are all zero if the row is wholly masked."""
+    top, zero = Fold("max", (key,), score), const(0, score.dtype)
+    shift = apply("where", apply("eq", top, const(-math.inf, top.dtype)), zero, top)
+    with writer.barrier():
+        writer.value(shift)
+        writer.stores([Store(held.arg, held.offset, apply("exp_weight", apply("sub", score, shift)))], [key])
 
 
-def _normalised(kernel: Attention, mixed: Scalar, total: Scalar) -> Scalar:
-    zero, one = const(0, total.dtype), const(1, total.dtype)
-    if kernel.masked_rows == "zero":
-        total = apply("where", apply("eq", total, zero), one, total)
-    return apply("mul", mixed, apply("div", one, total))
+def _inverse_sum(kernel: Attention, weight: Scalar, key: Var) -> Scalar:
+    total, one = Fold("add", (key,), weight), const(1, weight.dtype)
+    # A row's sum is at least 1 unless it is 0.
+    return apply("div", one, apply("max", total, one) if kernel.masked_rows == "zero" else total)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from truefuse.backends.base import Call, Generated, Options
-from truefuse.backends.cpu import attention, loops, ordered
-from truefuse.backends.cpu.function import Function, work
+from truefuse.backends.cpu import attention, loops, matmul, ordered, winograd
+from truefuse.backends.cpu.function import Function, Routine, work
 from truefuse.backends.cpu.toolchain import SOURCES, Toolchain, Unit, jobs
 from truefuse.backends.cpu.vectors import VectorWriter
 from truefuse.backends.cpu.writer import Writer
@@ -16,10 +16,15 @@ from truefuse.errors import UnsupportedError
 from truefuse.ir import Graph, Source, sym
 from truefuse.ir.scalar import COMBINERS
 from truefuse.schedule.kernel import Attention, Contraction, Kernel, Loops, Ordered
-from truefuse.schedule.task import Task
+from truefuse.schedule.task import Buffer, Task
 
 SMALL_WORK = 20_000
 """A kernel with fewer operations takes microseconds however it is written, so it is made cheap to compile."""
+
+WINOGRAD_SHARE = 0.85
+"""Winograd takes more memory and rounds worse, so its estimated time must be at most this share of the direct one."""
+
+_PackedWeights = dict[tuple[object, ...], Buffer]
 
 _UNIT_CHARACTERS = 12_000
 """Less code than this is not worth another compiler process."""
@@ -49,10 +54,11 @@ class CpuBackend:
         sources: dict[Function, list[Source]] = {}
         for task in tasks:
             if task.kernel not in rendered:
-                rendered[task.kernel] = self._render(task.kernel)
+                rendered[task.kernel] = self._render(task.kernel, options)
             sources.setdefault(rendered[task.kernel], []).extend(task.sources)
         numbers = {function: number for number, function in enumerate(sources)}
-        calls = tuple((_call(numbers[rendered[task.kernel]], task),) for task in tasks)
+        weights: _PackedWeights = {}
+        calls = tuple((_call(numbers[rendered[task.kernel]], task, rendered[task.kernel], weights),) for task in tasks)
         modules, homes = self._compile(list(sources), options)
         kernels = tuple(
             KernelCode(
@@ -66,15 +72,29 @@ class CpuBackend:
         )
         return Generated(modules, kernels, calls)
 
-    def _render(self, kernel: Kernel) -> Function:
+    def _render(self, kernel: Kernel, options: Options) -> Function:
         if isinstance(kernel, Ordered):
             return ordered.scan(kernel) if kernel.kind in COMBINERS else ordered.sort(kernel)
         small = sym.bounds(work(kernel))[1] < SMALL_WORK
         if isinstance(kernel, Attention):
+            if not small and attention.suits_tiles(kernel):
+                return attention.by_tiles(kernel, self.isa)
             return attention.by_rows(kernel, Writer(kernel) if small else VectorWriter(kernel, self.isa))
-        assert isinstance(kernel, Loops | Contraction)
-        kernel = kernel.as_loops() if isinstance(kernel, Contraction) else kernel
+        if isinstance(kernel, Contraction):
+            return loops.plain(kernel.as_loops()) if small else self._contraction(kernel, options)
+        assert isinstance(kernel, Loops)
         return loops.plain(kernel) if small else loops.vectorised(kernel, self.isa)
+
+    def _contraction(self, kernel: Contraction, options: Options) -> Function:
+        if not matmul.suits(kernel):
+            return loops.vectorised(kernel.as_loops(), self.isa)
+        direct = matmul.blocking(kernel, self.isa, jobs())
+        # Winograd costs a few bits, as TF32 does on a GPU, so one switch turns both off.
+        if options.tf32 and winograd.suits(kernel):
+            transformed = winograd.blocking(kernel, self.isa, jobs())
+            if transformed.cycles < WINOGRAD_SHARE * direct.cycles:
+                return winograd.render(kernel, self.isa, transformed)
+        return matmul.render(kernel, self.isa, direct)
 
     def _compile(self, functions: Sequence[Function], options: Options) -> tuple[tuple[bytes, ...], dict[str, int]]:
         """The modules, and which of them holds each function."""
@@ -94,12 +114,18 @@ class CpuBackend:
         return (pool, *modules), {f.name: number for number, (_, group) in enumerate(groups, 1) for f in group}
 
 
-def _call(kernel: int, task: Task) -> Call:
-    return Call(kernel, task.buffers, frozenset(task.buffers[store.arg.position] for store in task.kernel.stores))
+def _call(number: int, task: Task, function: Function, weights: _PackedWeights) -> Call:
+    buffers = dict(enumerate(task.buffers))
+    for position, pack in function.packed:
+        plain = task.buffers[pack.source]
+        if (key := (plain.value, plain.order, pack)) not in weights:
+            weights[key] = Buffer.weight(pack(plain.flat()))
+        buffers[position] = weights[key]
+    return Call(number, tuple(buffers.values()), frozenset(buffers[store.arg.position] for store in task.kernel.stores))
 
 
-def _routine(name: str) -> Unit:
-    return Unit((SOURCES / f"{name}.c").read_text(), ("-O2",), library=False)
+def _routine(routine: Routine) -> Unit:
+    return Unit((SOURCES / routine.file).read_text(), ("-O2", "-ffp-contract=fast", *routine.macros), library=False)
 
 
 def _is_small(function: Function) -> bool:

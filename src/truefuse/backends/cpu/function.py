@@ -8,16 +8,30 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from truefuse.backends.cpu.lanes import operations
+from truefuse.backends.cpu.packing import Panels
 from truefuse.backends.cpu.writer import Writer
 from truefuse.ir import Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Fold, Result, Rewriter, Scalar
 from truefuse.schedule.kernel import Attention, Contraction, Kernel, Store, extent
 
+Packed = tuple[tuple[int, Panels], ...]
+
+
+@dataclass(frozen=True, order=True)
+class Routine:
+    """A file of fixed C, with the macros that specialise it."""
+
+    file: str
+    macros: tuple[str, ...] = ()
+
 
 @dataclass(frozen=True)
 class Function:
-    """A kernel in C. `links` names the fixed routines that it calls, and `work` roughly counts its operations."""
+    """A kernel in C. It calls the routines in `links`, and `work` roughly counts its operations.
+
+    `packed` has the position and the recipe of each argument that is a repacked weight.
+    """
 
     kind: str
     header: str
@@ -26,12 +40,23 @@ class Function:
     pieces: Size
     scratch: Size
     work: Size
-    links: tuple[str, ...] = ()
+    links: tuple[Routine, ...]
+    packed: Packed
 
     @staticmethod
-    def of(kind: str, kernel: Kernel, writer: Writer, pieces: Size, links: Sequence[str] = ()) -> Function:
+    def of(
+        kind: str, kernel: Kernel, writer: Writer, pieces: Size, links: Sequence[Routine] = (), packed: Packed = ()
+    ) -> Function:
         return Function(
-            kind, writer.header, writer.text(), writer.symbols, pieces, writer.scratch, work(kernel), tuple(links)
+            kind,
+            writer.header,
+            writer.text(),
+            writer.symbols,
+            pieces,
+            writer.scratch,
+            work(kernel),
+            tuple(links),
+            packed,
         )
 
     @cached_property

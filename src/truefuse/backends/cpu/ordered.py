@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from truefuse.backends.cpu.function import Function, with_result
+from truefuse.backends.cpu.function import Function, Routine, with_result
 from truefuse.backends.cpu.writer import Writer
 from truefuse.ir import DType, sym
 from truefuse.schedule import body
@@ -28,9 +28,7 @@ def scan(kernel: Ordered) -> Function:
 
 def sort(kernel: Ordered) -> Function:
     writer, dtype, count = Writer(kernel), kernel.value.dtype, kernel.along.extent
-    entries = writer.define(
-        "sort_entry *", f"(void *){writer.address(writer.reserve('room', DType.I64, 4 * count), 0)}"
-    )
+    entries = writer.reserve_as("entries", "sort_entry ", 32 * count)
     pairs = writer.reserve("sorted", DType.I64, 0)
     with writer.pieces(kernel.outer):
         with writer.loop(kernel.along):
@@ -43,4 +41,4 @@ def sort(kernel: Ordered) -> Function:
         with writer.barrier(), writer.loop(kernel.place):
             for store in with_result(kernel.stores, Load(pairs, 2 * kernel.place + 1, body.TRUE)):
                 writer.store(store)
-    return Function.of("sort", kernel, writer, extent(kernel.outer), ["sort"])
+    return Function.of("sort", kernel, writer, extent(kernel.outer), [Routine("sort.c")])

@@ -41,7 +41,7 @@ class VectorWriter(Writer):
 
     @contextmanager
     def vector_loop(self, var: Var, start: Size = 0, stop: Size | None = None) -> Iterator[None]:
-        """Like `loop`, a vector at a time. `start` is a multiple of the width, and so is `stop` unless it ends `var`."""
+        """Like `loop`, a vector at a time. Its limits are multiples of the width, or else the end of `var`."""
         with self.loop(var, start, stop, self.width):
             self.spread(var)
             yield
@@ -253,7 +253,7 @@ class VectorWriter(Writer):
         if fold.combine == "add" and dtype is F32 and isinstance(term, Apply) and term.fn == "mul":
             updated = f"vfma({self.vector(term.args[0])}, {self.vector(term.args[1])}, {total})"
         elif dtype in NATIVE or fold.combine in lanes.OPERATORS:
-            updated = _operation(fold.combine, dtype, [total, self.vector(term, dtype)])
+            updated = _operation(fold.combine, dtype, [self.vector(term, dtype), total])
         else:
             updated = self._operation_by_lane(fold.combine, dtype, dtype, [total, self.vector(term, dtype)])
         if live and dtype in NATIVE:

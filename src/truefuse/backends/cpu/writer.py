@@ -86,19 +86,22 @@ class Writer:
     def reserve(self, stem: str, dtype: DType, count: Size) -> Arg:
         """An array in the thread's scratch memory. Read it only inside a barrier that opens after it is written."""
         arg = Arg(-1 - len(self.pointers), dtype, count)
-        with self.outermost(frozenset(), through_barriers=True):
-            self.pointers[arg] = self.define(
-                f"{ctype(dtype)} *", f"(void *)(scratch + {self.index(self.scratch)})", stem
-            )
-        self.scratch = self.scratch + sym.ceildiv(count * dtype.itemsize, 64) * 64
+        self.pointers[arg] = self.reserve_as(stem, f"{ctype(dtype)} ", count * dtype.itemsize)
         return arg
 
+    def reserve_as(self, stem: str, kind: str, size: Size) -> str:
+        """A pointer to `size` bytes of scratch memory, which hold elements of the C type `kind`."""
+        with self.outermost(frozenset(), through_barriers=True):
+            pointer = self.define(f"{kind}*", f"(void *)(scratch + {self.index(self.scratch)})", stem)
+        self.scratch = self.scratch + sym.ceildiv(size, 64) * 64
+        return pointer
+
     @contextmanager
-    def block(self, header: str = "", barrier: bool = True) -> Iterator[None]:
+    def block(self, header: str = "", barrier: bool = True, closing: str = "") -> Iterator[None]:
         self.blocks.append(Block(barrier))
         yield
         inner = self.blocks.pop().lines
-        self.blocks[-1].lines += [f"{header} {{".lstrip(), *(f"    {line}" for line in inner), "}"]
+        self.blocks[-1].lines += [f"{header} {{".lstrip(), *(f"    {line}" for line in inner), "}" + closing]
 
     @contextmanager
     def barrier(self) -> Iterator[None]:

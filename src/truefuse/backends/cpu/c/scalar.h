@@ -58,16 +58,4 @@ HELPER f16 narrow_f16(f32 x) {
     return sign | (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
 }
 
-/* Sorting compares unsigned keys. NaN is the greatest, and the two zeros are equal. */
-typedef struct {
-    u64 key;
-    i64 position;
-} sort_entry;
-
-HELPER u64 float_key(f64 x) {
-    u64 bits = BITCAST(f64, u64, x + 0.0);
-    return x != x ? ~0ul : bits >> 63 ? ~bits : bits | 1ul << 63;
-}
-
-/* Gives the `wanted` least of `count` entries in stable order. `entries` has room for twice `count`. */
-const sort_entry *tf_sort(sort_entry *entries, i64 count, i64 wanted);
+#include "routines.h"

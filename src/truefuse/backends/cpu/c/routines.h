@@ -1,0 +1,42 @@
+/* The fixed routines that kernels call. They are compiled once, and linked into the modules that need them. */
+#pragma once
+
+/* Sorting compares unsigned keys. NaN is the greatest, and the two zeros are equal. */
+typedef struct {
+    u64 key;
+    i64 position;
+} sort_entry;
+
+HELPER u64 float_key(f64 x) {
+    u64 bits = BITCAST(f64, u64, x + 0.0);
+    return x != x ? ~0ul : bits >> 63 ? ~bits : bits | 1ul << 63;
+}
+
+/* Gives the `wanted` least of `count` entries in stable order. `entries` has room for twice `count`. */
+const sort_entry *tf_sort(sort_entry *entries, i64 count, i64 wanted);
+
+/* For each of `count` rows i, sets (or adds to) the vectors at c + i * c_step:
+
+       the sum, over tap < taps and k < depth, of rows[i * row_step + tap][start + k] * panel[tap][k]
+
+   Rows are reached through pointers, so a convolution needs no copy of its image. Each step of k in each tile also
+   prefetches the next `soon_step` bytes from `soon`, which hides the time that weights take to come from memory. */
+typedef struct {
+    const f32 *const *rows;
+    i64 count, row_step, taps, start, depth;
+    const f32 *panel;
+    f32 *c;
+    i64 c_step, accumulate;
+    const void *soon;
+    i64 soon_step;
+} product;
+
+/* The number is the panel's width in vectors. */
+void tf_multiply_1(const product *), tf_multiply_2(const product *), tf_multiply_3(const product *);
+void tf_multiply_4(const product *), tf_multiply_5(const product *);
+
+/* Winograd's transforms for one tile of n × n outputs, which reads (n + 2)² pixels and has as many planes. */
+void tf_winograd_in_2(const f32 *const *pixels, i64 channels, f32 *planes, i64 plane_step);
+void tf_winograd_in_4(const f32 *const *pixels, i64 channels, f32 *planes, i64 plane_step);
+void tf_winograd_out_2(const f32 *planes, i64 channels, f32 *outputs);
+void tf_winograd_out_4(const f32 *planes, i64 channels, f32 *outputs);

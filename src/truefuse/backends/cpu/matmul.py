@@ -1,0 +1,206 @@
+"""Matmuls and convolutions on register tiles.
+
+A piece is a block of rows times one panel of columns. Rows are read in place through a table of pointers, one for each
+row and tap, and are copied only if their elements are not adjacent float32 values. The store hooks run on a few tiles
+at a time, while the sums are in the first-level cache.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from truefuse.backends.cpu import packing, tiles
+from truefuse.backends.cpu.function import Function, with_result
+from truefuse.backends.cpu.tiles import RowTable, Tile, stretch
+from truefuse.backends.cpu.vectors import VectorWriter
+from truefuse.engine.isa import Isa
+from truefuse.ir import DType, Size, Var, sym
+from truefuse.schedule import body
+from truefuse.schedule.body import Load, Scalar
+from truefuse.schedule.kernel import Contraction, Store, Vars, extent, merged
+
+_LONGEST_CHUNK = 768
+"""Steps of k between visits to the sums. It keeps a panel in the second-level cache, and bounds the rounding error."""
+
+_SHORTEST_RUN = 8
+"""A row's taps are copied side by side if each is shorter than this."""
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """`cycles` is the estimate for the slowest thread."""
+
+    tile: Tile
+    rows: int
+    cycles: float
+
+
+def suits(kernel: Contraction) -> bool:
+    """Whether tiles beat plain loops. They need columns to share each load, and rows to repay packing at run time."""
+    if kernel.dtype.wide is not DType.F32 or not kernel.n or not kernel.k:
+        return False
+    if kernel.windows and kernel.batch and sym.hint(extent(kernel.n)) * sym.hint(kernel.k[-1].extent) < 16:
+        return False
+    return packing.is_packable(kernel.b, kernel.n + kernel.k) or sym.bounds(extent(kernel.m))[1] >= 4
+
+
+def blocking(kernel: Contraction, isa: Isa, threads: int) -> Blocking:
+    batch, m, n, k = (max(sym.hint(extent(x)), 1) for x in (kernel.batch, kernel.m, kernel.n, kernel.k))
+    # The hint of a symbolic size may be far too small, and a block that is too large for the rows costs little.
+    m = m if sym.is_static(extent(kernel.m)) else int(min(max(m, 192), sym.bounds(extent(kernel.m))[1]))
+    packed, taps = packing.is_packable(kernel.b, kernel.n + kernel.k), _split(kernel)[0]
+    row_bytes = 4 * k / (sym.hint(extent(taps)) if taps else 1)
+    found = []
+    for tile in tiles.tiles(isa):
+        panels, panel_bytes = math.ceil(n / tile.columns), 4 * k * tile.columns
+        for rows in {tiles.even_length(m, tile.rows * count, tile.rows) for count in (4, 8, 12, 16, 24, 32, 48, 64)}:
+            blocks = math.ceil(m / rows)
+            compute = tile.cycles(math.ceil(m / blocks), k)
+            resident = panels * panel_bytes <= tiles.PRIVATE_CACHE
+            fetch = 0 if resident else panel_bytes / tiles.MEMORY_RATE
+            piece = max(compute, fetch) + fetch / 6 + 100 if packed else compute + panel_bytes / 4
+            if rows * row_bytes > tiles.PRIVATE_CACHE:
+                piece += rows * row_bytes / tiles.SHARED_CACHE_RATE / 4
+            # Threads drift apart, so on average half a piece is lost at the end.
+            turns = math.ceil(batch * blocks * panels / threads) + 0.25 * (threads > 1)
+            found.append(Blocking(tile, rows, turns * piece))
+    return min(found, key=lambda option: (option.cycles, option.rows))
+
+
+def render(kernel: Contraction, isa: Isa, plan: Blocking) -> Function:
+    return _Product(kernel, isa, plan).write()
+
+
+def _split(kernel: Contraction) -> tuple[Vars | None, Vars]:
+    """The taps, and the variables that run through adjacent elements of `a`. The taps are None if `a` needs copying."""
+    a, k = kernel.a, kernel.k
+    if not isinstance(a, Load):
+        return None, k[-1:]
+    first = len(k)
+    while first and sym.coefficient_of(a.offset, k[first - 1]) == extent(k[first:]):
+        first -= 1
+    adjacent = k[min(first, len(k) - 1) :]
+    while not a.mask.vars.isdisjoint(k[first:]):
+        first += 1
+    taps, run = k[:first], k[first:]
+    long_enough = not taps or (sym.hint(extent(run)) >= _SHORTEST_RUN and sym.is_static(extent(taps)))
+    return (taps, run) if a.arg.dtype is DType.F32 and run and long_enough else (None, adjacent)
+
+
+class _Product:
+    def __init__(self, kernel: Contraction, isa: Isa, plan: Blocking) -> None:
+        self.tile, self.block_rows = plan.tile, plan.rows
+        self.row, self.column = sym.loop_var("row", extent(kernel.m)), sym.loop_var("column", extent(kernel.n))
+        self.flat = {**merged(kernel.m, self.row), **merged(kernel.n, self.column)}
+        self.panel = sym.loop_var("panel", sym.ceildiv(self.column.extent, self.tile.columns))
+        self.panel_size = extent(kernel.k) * self.tile.columns
+        self.packing: packing.Panels | None = None
+        if isinstance(kernel.b, Load) and packing.is_packable(kernel.b, kernel.n + kernel.k):
+            batch = tuple(var for var in kernel.batch if var in kernel.b.vars)
+            self.packing = packing.Panels(
+                kernel.b.arg.position, kernel.b.offset, batch, kernel.n, kernel.k, self.tile.columns
+            )
+            kernel, self.weights = packing.with_packed_argument(kernel, extent((*batch, self.panel)) * self.panel_size)
+        self.kernel, self.writer = kernel, VectorWriter(kernel, isa)
+        self.taps, self.run = _split(kernel)
+        self.tap_count = sym.hint(extent(self.taps or ()))
+        self.depth = extent(kernel.k if self.taps is None else self.run)
+
+    def write(self) -> Function:
+        kernel, writer, tile = self.kernel, self.writer, self.tile
+        block = sym.loop_var("block", sym.ceildiv(self.row.extent, self.block_rows))
+        masked = self.taps is not None and getattr(kernel.a, "mask", body.TRUE) is not body.TRUE
+        table = RowTable(writer, self.block_rows * self.tap_count, self.depth if masked else 0)
+        counters = (*kernel.batch, block, self.panel)
+        with writer.pieces(counters) as piece:
+            first, count = stretch(writer, "first_row", block, self.block_rows, self.row.extent)
+            with tiles.unless_held(writer, piece // self.panel.extent):
+                self._fill_table(table, first, count)
+            with writer.barrier():
+                self._multiply(table, first, count)
+        packed = ((self.weights.position, self.packing),) if self.packing else ()
+        return Function.of(
+            "conv" if kernel.windows else "matmul", kernel, writer, extent(counters), [tile.routine], packed
+        )
+
+    def _fill_table(self, table: RowTable, first: Var, count: Size) -> None:
+        writer, row, k = self.writer, self.row, self.kernel.k
+        table.clear_zeros()
+        if self.taps is not None:
+            start = body.substitute(self.kernel.a, {**self.flat, **dict.fromkeys(self.run, 0)})
+            assert isinstance(start, Load)
+            with writer.loop(row, first, first + count), writer.loops(self.taps):
+                table.put((row - first) * self.tap_count + tiles.position(self.taps), start)
+            return
+        # An odd number of cache lines for each row keeps a tile's rows in different sets of the cache.
+        step = sym.ceildiv(self.depth, 32) * 32 + 16
+        copy, outer = writer.reserve("copy", DType.F32, self.block_rows * step), k[: len(k) - len(self.run)]
+        run = sym.loop_var("run", extent(self.run))
+        element = body.substitute(self.kernel.a, {**self.flat, **merged(self.run, run)})
+        table.point_into(copy, self.block_rows, step)
+        with writer.loop(row, first, first + count):
+            writer.stores([Store(copy, (row - first) * step + tiles.position((*outer, run)), element)], (*outer, run))
+
+    def _chunks(self) -> tuple[Var, int, Size]:
+        """A counter for the stretches of k, and the taps and the depth of a whole one."""
+        if isinstance(self.depth, int) and self.depth <= _LONGEST_CHUNK:
+            taps = tiles.even_length(self.tap_count, _LONGEST_CHUNK // self.depth)
+            return sym.loop_var("chunk", math.ceil(self.tap_count / taps)), taps, self.depth
+        depth = tiles.even_length(self.depth, _LONGEST_CHUNK, 16) if isinstance(self.depth, int) else _LONGEST_CHUNK
+        return sym.loop_var("chunk", self.tap_count * sym.maximum(sym.ceildiv(self.depth, depth), 1)), 1, depth
+
+    def _multiply(self, table: RowTable, first: Var, count: Size) -> None:
+        writer, tile, (chunk, chunk_taps, chunk_depth) = self.writer, self.tile, self._chunks()
+        group_rows = 2 * tile.rows
+        sums = writer.reserve("sums", DType.F32, (group_rows if chunk.extent == 1 else self.block_rows) * tile.columns)
+        left, width = stretch(writer, "first_column", self.panel, tile.columns, self.column.extent)
+        panel = self._panel(left, width)
+        with writer.loop(chunk):
+            parts = chunk.extent // self.tap_count if chunk_depth != self.depth else 1
+            tap, taps = stretch(writer, "first_tap", chunk // parts, chunk_taps, self.tap_count)
+            start = chunk % parts * chunk_depth
+            depth = sym.minimum(chunk_depth, self.depth - start)
+            here = writer.define(
+                "const f32 *", f"{panel} + {writer.index((tap * self.depth + start) * tile.columns)}", "panel"
+            )
+            # While the block's tiles run, the next stretch of the weights arrives in the second-level cache.
+            pace = min(math.ceil(4 * tile.columns * tile.rows / self.block_rows), 64) if self.packing else 0
+            with writer.loop(group := sym.loop_var("group", sym.ceildiv(count, group_rows)), 0, group.extent):
+                done = group * group_rows
+                rows, held = sym.minimum(group_rows, count - done), 0 if chunk.extent == 1 else done * tile.columns
+                tiles.multiply(
+                    writer,
+                    tile,
+                    rows=table.at(done * self.tap_count + tap),
+                    count=rows,
+                    row_step=self.tap_count,
+                    taps=taps,
+                    start=start,
+                    depth=depth,
+                    panel=here,
+                    c=writer.address(sums, held),
+                    c_step=tile.columns,
+                    accumulate=chunk,
+                    soon=f"(char *){here} + {writer.index(taps * depth * (4 * tile.columns + 2 * pace * group))}",
+                    soon_step=pace,
+                )
+                result = Load(sums, held + (self.row - first - done) * tile.columns + self.column - left, body.TRUE)
+                with writer.block(f"if ({writer.index(chunk)} == {writer.index(chunk.extent - 1)})"):
+                    self._store(result, first + done, rows, left, width)
+
+    def _panel(self, left: Var, width: Size) -> str:
+        """The address of this piece's panel, which is packed now unless it was at build time."""
+        writer = self.writer
+        if self.packing:
+            return writer.address(self.weights, tiles.position((*self.packing.batch, self.panel)) * self.panel_size)
+        copy = writer.reserve("panel", DType.F32, self.panel_size)
+        start = Store(copy, 0, body.substitute(self.kernel.b, self.flat))
+        tiles.pack_panel(writer, self.tile, start, self.kernel.k, self.column, left, width)
+        return writer.pointers[copy]
+
+    def _store(self, result: Scalar, first: Size, count: Size, left: Var, width: Size) -> None:
+        writer = self.writer
+        with writer.loop(self.row, first, first + count), writer.vector_loop(self.column, left, left + width):
+            for store in with_result(self.kernel.stores, result, self.flat):
+                writer.store(store)

@@ -1,0 +1,143 @@
+"""Register tiles: their shapes and speed on each instruction set, and how a kernel calls one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from truefuse.backends.cpu import lanes
+from truefuse.backends.cpu.function import Routine
+from truefuse.backends.cpu.vectors import VectorWriter
+from truefuse.backends.cpu.writer import Writer
+from truefuse.engine.isa import Isa
+from truefuse.ir import DType, Size, Var, sym
+from truefuse.schedule import body
+from truefuse.schedule.body import Arg, Load
+from truefuse.schedule.kernel import Store, Vars, extent
+
+MEMORY_RATE = 4.0
+"""The bytes a cycle that one core draws from memory."""
+
+SHARED_CACHE_RATE = 7.0
+"""The bytes a cycle that one core draws from the last-level cache."""
+
+PRIVATE_CACHE = 512 << 10
+"""The bytes that a kernel can count on staying in a core's second-level cache."""
+
+_MOST_ROWS = 8
+"""Each row takes a general register for its pointer."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Sums for `rows` rows of `vectors` vectors, held in registers."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def routine(self) -> Routine:
+        return Routine("tile.c", (f"-DROWS={self.rows}", f"-DVECTORS={self.vectors}"))
+
+    def cycles(self, rows: int, depth: int) -> float:
+        """To multiply `rows` rows by a panel, on a core that starts two FMAs, two loads or four instructions a cycle."""
+        count = math.ceil(rows / self.rows)
+        each = rows / count
+        fmas, loads = each * self.vectors, each + self.vectors + self.columns / 16 + 1
+        return count * (depth * max(fmas / 2 + loads / 16, loads / 2, (fmas + loads + 3) / 4, 4) + fmas + 30)
+
+
+def tiles(isa: Isa) -> list[Tile]:
+    """A tile leaves registers for one row of the panel and for one element of the other operand."""
+    shapes = ((min((isa.registers - 1) // vectors - 1, _MOST_ROWS), vectors) for vectors in range(1, 6))
+    return [Tile(rows, vectors, isa.lanes) for rows, vectors in shapes if rows >= 4]
+
+
+def best_tile(isa: Isa, rows: int, columns: int, depth: int) -> Tile:
+    return min(tiles(isa), key=lambda tile: math.ceil(columns / tile.columns) * tile.cycles(rows, depth))
+
+
+def multiply(writer: Writer, tile: Tile, **fields: Size | str) -> None:
+    """Calls the tile's routine. The fields are those of `product` in routines.h, as C text or as sizes."""
+    fields = {"row_step": 1, "taps": 1, "soon": fields["panel"], **fields}
+    listed = [f".{name} = {x if isinstance(x, str) else writer.index(x)}" for name, x in fields.items()]
+    with writer.block(f"tf_multiply_{tile.vectors}(&(product)", closing=");"):
+        for item in listed:
+            writer.line(f"{item},")
+
+
+class RowTable:
+    """Pointers to runs of `depth` floats, in scratch memory. A run that is masked off points at zeros."""
+
+    def __init__(self, writer: Writer, count: Size, depth: Size = 0) -> None:
+        self.writer = writer
+        self.pointer = writer.reserve_as("rows", "const f32 *", 8 * count)
+        self.zeros = writer.reserve("zeros", DType.F32, depth) if depth != 0 else None
+
+    def clear_zeros(self) -> None:
+        if self.zeros:
+            size = self.writer.index(4 * self.zeros.size)
+            self.writer.line(f"__builtin_memset({self.writer.pointers[self.zeros]}, 0, {size});")
+
+    def put(self, entry: Size, first: Load) -> None:
+        """Points an entry at the run that starts with the element `first`."""
+        writer, target = self.writer, self.writer.address(first.arg, first.offset)
+        if first.mask is not body.TRUE:
+            assert self.zeros
+            target = f"{writer.value(first.mask)} ? {target} : {writer.pointers[self.zeros]}"
+        writer.line(f"{self.pointer}[{writer.index(entry)}] = {target};")
+
+    def point_into(self, array: Arg, rows: int, step: Size) -> None:
+        with self.writer.loop(row := sym.loop_var("row", rows)):
+            self.put(row, Load(array, row * step, body.TRUE))
+
+    def at(self, entry: Size) -> str:
+        return f"{self.pointer} + ({self.writer.index(entry)})" if entry != 0 else self.pointer
+
+
+@contextmanager
+def unless_held(writer: Writer, key: Size) -> Iterator[None]:
+    """Fills scratch memory, unless the thread's last piece left it filled for the same `key`."""
+    with writer.block(f"if (*held != {writer.index(key)})"):
+        writer.line(f"*held = {writer.index(key)};")
+        yield
+
+
+def stretch(writer: Writer, stem: str, counter: Size, length: Size, total: Size) -> tuple[Var, Size]:
+    """Where stretch number `counter` of a loop starts, and how long it is."""
+    start = writer.variable(stem, writer.index(counter * length), total)
+    return start, length if sym.mod(total, length) == 0 else sym.minimum(length, total - start)
+
+
+def pack_panel(writer: VectorWriter, tile: Tile, start: Store, k: Vars, n: Var, left: Var, width: Size) -> None:
+    """Copies `width` columns of `start.value`, from `left` on, to a panel that begins at the place `start` names."""
+    if width != tile.columns:
+        # What the spare columns hold does not matter, except that subnormal numbers would be slow.
+        panel, size = writer.address(start.arg, start.offset), writer.index(4 * extent(k) * tile.columns)
+        writer.line(f"if ({writer.index(width)} < {tile.columns}) __builtin_memset({panel}, 0, {size});")
+    store = Store(start.arg, start.offset + position(k) * tile.columns + n - left, start.value)
+    adjacent = not isinstance(start.value, Load) or lanes.stride(start.value.offset, n, tile.lanes) == 1
+    # A transposing copy finishes with one vector's rows before it starts on the next, so that they stay cached.
+    with (
+        writer.loops(k if adjacent else ()),
+        writer.vector_loop(n, left, left + width),
+        writer.loops(() if adjacent else k),
+    ):
+        writer.store(store)
+
+
+def position(variables: Vars) -> Size:
+    """The row-major position of a point."""
+    return sym.flatten(variables, [var.extent for var in variables])
+
+
+def even_length(total: int, longest: int, multiple: int = 1) -> int:
+    """The length of the fewest, most nearly equal stretches that cover `total`."""
+    return math.ceil(total / math.ceil(total / longest) / multiple) * multiple

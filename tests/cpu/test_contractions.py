@@ -1,0 +1,122 @@
+"""Matmuls, convolutions and attention, at sizes that leave a partial tile, panel, block and chunk."""
+
+import numpy as np
+import pytest
+
+from tests.cpu.harness import assert_agrees, build, check, each_isa, normal, trace
+from truefuse import ops
+from truefuse.backends.cpu import backend, winograd
+from truefuse.ir import DType, primitives, sym
+
+pytestmark = pytest.mark.usefixtures("fast_paths")
+
+
+def conv(x, weight, stride=1, padding=0, dilation=1, groups=1):
+    rank = x.ndim - 2
+    padding = [(padding, padding)] * rank if isinstance(padding, int) else padding
+    return primitives.conv(x, weight, [stride] * rank, padding, [dilation] * rank, groups)
+
+
+@each_isa
+def test_matmul_with_packed_weights_and_an_epilogue(arch):
+    shapes = [(1, 40, 1000), (7, 3, 2), (50, 1601, 83), (413, 17, 130)]
+    inputs = [normal(m, k) for m, k, _ in shapes] + [normal(m, n, seed=1) for m, _, n in shapes]
+    weights = [normal(n, k) for _, k, n in shapes] + [normal(n) for *_, n in shapes]
+
+    def layers(*values):
+        return [ops.relu(ops.linear(x, w, bias) + skip) for x, skip, w, bias in (values[i::4] for i in range(4))]
+
+    check(layers, inputs, weights, arch, uses="matmul")
+
+
+@each_isa
+def test_matmul_of_two_inputs_in_every_orientation(arch):
+    def products(a, b, c, d):
+        at, dt = ops.swapaxes(c, 1, 2), ops.swapaxes(d, 1, 2)
+        return [ops.matmul(x, y) for x in (a, at) for y in (b, dt)] + [ops.swapaxes(ops.matmul(a, b * 2), 1, 2)]
+
+    inputs = [normal(3, 29, 37), normal(3, 37, 70), normal(3, 37, 29), normal(3, 70, 37)]
+    check(products, inputs, arch=arch, uses="matmul")
+
+
+def test_a_weight_that_the_epilogue_reads_too_keeps_its_plain_copy():
+    check(lambda x, w: ops.matmul(x, w) + w, [normal(40, 40)], [normal(40, 40, seed=1)], uses="matmul")
+
+
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16, DType.F64, DType.I32, DType.I8])
+def test_products_of_other_types(dtype):
+    x, image, w, filters = (
+        (normal(*shape) * 3).astype(dtype.numpy) for shape in [(9, 33), (1, 9, 6, 7), (33, 21), (5, 9, 3, 3)]
+    )
+    check(lambda x, image, w, f: [primitives.matmul(x, w), conv(image, f, padding=1)], [x, image], [w, filters])
+
+
+@each_isa
+@pytest.mark.parametrize(
+    ("image", "filters", "geometry"),
+    [
+        ((2, 3, 23, 19), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
+        ((1, 24, 9, 11), (40, 24, 3, 3), {"stride": 2, "padding": [(1, 0), (2, 3)], "dilation": 2}),
+        ((1, 300, 5, 5), (17, 300, 3, 3), {"padding": 1, "stride": 2}),
+        ((1, 800, 7), (9, 800, 2), {"padding": 1}),
+        ((2, 32, 4, 5, 6), (24, 8, 3, 1, 2), {"padding": 1, "groups": 4}),
+        ((2, 21, 13, 17), (21, 1, 5, 5), {"padding": 2, "groups": 21}),
+        ((1, 40, 15, 14), (40, 1, 3, 3), {"padding": 1, "stride": 2, "groups": 40}),
+        ((1, 6, 30), (12, 1, 4), {"padding": 3, "dilation": 2, "groups": 6}),
+    ],
+)
+def test_convolution(arch, image, filters, geometry):
+    check(lambda x, w: ops.tanh(conv(x * 0.1, w, **geometry) * 0.1), [normal(*image)], [normal(*filters)], arch)
+
+
+@each_isa
+@pytest.mark.parametrize(("side", "tolerance"), [(2, 1e-6), (4, 4e-6)])
+def test_winograd_is_within_its_stated_error(arch, side, tolerance, monkeypatch):
+    monkeypatch.setattr(backend, "WINOGRAD_SHARE", np.inf)
+    monkeypatch.setattr(winograd, "_POINTS", {side: winograd._POINTS[side]})
+
+    def layers(x, w):
+        return [conv(x + 1, w, padding=padding) * 2 for padding in (0, 1, [(2, 0), (1, 3)])]
+
+    engine = check(layers, [normal(2, 70, 13, 18)], [normal(83, 70, 3, 3)], arch, tolerance)
+    assert engine.source.count(f"tf_winograd_in_{side}") == 3
+
+
+@each_isa
+@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(1, 70, 40, 24), (53, 301, 20, 70), (30, 7, 1, 1)])
+def test_attention(arch, queries, keys, depth, width):
+    bias = np.where(normal(queries, keys) > 1, -np.inf, normal(queries, keys, seed=1)).astype(np.float32)
+    bias[queries // 2] = -np.inf
+
+    def variants(q, k, v, bias):
+        return [
+            primitives.attention(q, k, v, None, 0.3, causal=True),
+            primitives.attention(q, k, v, bias, 0.3),
+            primitives.attention(q, k, v, bias, -0.2, causal=True, masked_rows="nan") + 1,
+        ]
+
+    inputs = [normal(2, 3, queries, depth), normal(2, 3, keys, depth, seed=1), normal(2, 3, keys, width, seed=2), bias]
+    check(variants, inputs, arch=arch, uses="attention")
+
+
+def test_sizes_that_are_known_only_at_run_time(monkeypatch):
+    monkeypatch.setattr(backend, "WINOGRAD_SHARE", np.inf)
+    m, k, n = (sym.symbol(name) for name in "mkn")
+
+    def model(a, b, image, v, w, filters, depthwise):
+        images = [conv(image * 2, filters, stride, 1) for stride in (1, 2)] + [
+            conv(image * 2, depthwise, 1, 1, groups=16)
+        ]
+        attended = primitives.attention(a, ops.transpose(b), v, None, 0.1, causal=True)
+        return [ops.matmul(a, b), ops.matmul(v, w), attended, *images]
+
+    def inputs(m, k, n):
+        return [normal(m, k), normal(k, n), normal(1, 16, m + 1, n + 1), normal(n, 20)]
+
+    shapes = [(m, k), (k, n), (1, 16, m + 1, n + 1), (n, 20)]
+    graph, parameters = trace(
+        model, inputs(1, 1, 1), [normal(20, 30), normal(24, 16, 3, 3), normal(16, 1, 3, 3)], shapes
+    )
+    engine = build(graph, parameters)
+    for sizes in [(1, 1, 1), (5, 0, 3), (0, 4, 3), (3, 4, 0), (200, 800, 65), (17, 33, 290)]:
+        assert_agrees(engine, graph, parameters, inputs(*sizes), 5e-6)
