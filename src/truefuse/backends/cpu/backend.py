@@ -89,8 +89,7 @@ class CpuBackend:
         if not matmul.suits(kernel):
             return loops.vectorised(kernel.as_loops(), self.isa)
         direct = matmul.blocking(kernel, self.isa, jobs())
-        # Winograd costs a few bits, as TF32 does on a GPU, so one switch turns both off.
-        if options.tf32 and winograd.suits(kernel):
+        if options.effort >= 2 and winograd.suits(kernel):
             transformed = winograd.blocking(kernel, self.isa, jobs())
             if transformed.cycles < WINOGRAD_SHARE * direct.cycles:
                 return winograd.render(kernel, self.isa, transformed)

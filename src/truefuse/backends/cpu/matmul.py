@@ -131,7 +131,7 @@ class _Product:
             start = body.substitute(self.kernel.a, {**self.flat, **dict.fromkeys(self.run, 0)})
             assert isinstance(start, Load)
             with writer.loop(row, first, first + count), writer.loops(self.taps):
-                table.put((row - first) * self.tap_count + tiles.position(self.taps), start)
+                table.put((row - first) * self.tap_count + packing.position(self.taps), start)
             return
         # An odd number of cache lines for each row keeps a tile's rows in different sets of the cache.
         step = sym.ceildiv(self.depth, 32) * 32 + 16
@@ -140,7 +140,7 @@ class _Product:
         element = body.substitute(self.kernel.a, {**self.flat, **merged(self.run, run)})
         table.point_into(copy, self.block_rows, step)
         with writer.loop(row, first, first + count):
-            writer.stores([Store(copy, (row - first) * step + tiles.position((*outer, run)), element)], (*outer, run))
+            writer.stores([Store(copy, (row - first) * step + packing.position((*outer, run)), element)], (*outer, run))
 
     def _chunks(self) -> tuple[Var, int, Size]:
         """A counter for the stretches of k, and the taps and the depth of a whole one."""
@@ -193,7 +193,7 @@ class _Product:
         """The address of this piece's panel, which is packed now unless it was at build time."""
         writer = self.writer
         if self.packing:
-            return writer.address(self.weights, tiles.position((*self.packing.batch, self.panel)) * self.panel_size)
+            return writer.address(self.weights, packing.position((*self.packing.batch, self.panel)) * self.panel_size)
         copy = writer.reserve("panel", DType.F32, self.panel_size)
         start = Store(copy, 0, body.substitute(self.kernel.b, self.flat))
         tiles.pack_panel(writer, self.tile, start, self.kernel.k, self.column, left, width)

@@ -10,7 +10,7 @@ from truefuse import ops
 from truefuse.ir import DType, Size, Value, Var, primitives, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Load, Scalar
-from truefuse.schedule.kernel import Contraction, Vars, extent
+from truefuse.schedule.kernel import Contraction, Vars, by_stride, extent
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,14 @@ class Panels:
     def matrices(self, flat: Value) -> Value:
         """The weights as [batch, n, k]."""
         variables = self.batch + self.n + self.k
-        shape = [var.extent for var in variables]
-        chosen = primitives.view(flat, shape, lambda *at: [sym.substitute(self.offset, dict(zip(variables, at)))])
+        stored = by_stride(variables, self.offset)
+        if self.offset == position(stored) and extent(stored) == flat.size:
+            # Plain rearrangements are cheap to undo, which is how an engine gives its parameters back.
+            chosen = primitives.reshape(flat, [var.extent for var in stored])
+            chosen = primitives.transpose(chosen, [stored.index(var) for var in variables])
+        else:
+            shape = [var.extent for var in variables]
+            chosen = primitives.view(flat, shape, lambda *at: [sym.substitute(self.offset, dict(zip(variables, at)))])
         return primitives.reshape(chosen, [extent(self.batch), extent(self.n), extent(self.k)])
 
     def __call__(self, flat: Value) -> Value:
@@ -38,6 +44,11 @@ class Panels:
         padding = ops.zeros([count, panels * self.columns - width, depth], DType.F32)
         padded = primitives.reshape(primitives.concat([matrices, padding], 1), [count, panels, self.columns, depth])
         return primitives.transpose(padded, [0, 1, 3, 2])
+
+
+def position(variables: Vars) -> Size:
+    """The row-major position of a point."""
+    return sym.flatten(variables, [var.extent for var in variables])
 
 
 def is_packable(b: Scalar, variables: Sequence[Var]) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from truefuse.backends.cpu import lanes
 from truefuse.backends.cpu.function import Routine
+from truefuse.backends.cpu.packing import position
 from truefuse.backends.cpu.vectors import VectorWriter
 from truefuse.backends.cpu.writer import Writer
 from truefuse.engine.isa import Isa
@@ -47,7 +48,7 @@ class Tile:
         return Routine("tile.c", (f"-DROWS={self.rows}", f"-DVECTORS={self.vectors}"))
 
     def cycles(self, rows: int, depth: int) -> float:
-        """To multiply `rows` rows by a panel, on a core that starts two FMAs, two loads or four instructions a cycle."""
+        """For `rows` rows and one panel, on a core that starts two FMAs, two loads or four instructions a cycle."""
         count = math.ceil(rows / self.rows)
         each = rows / count
         fmas, loads = each * self.vectors, each + self.vectors + self.columns / 16 + 1
@@ -131,11 +132,6 @@ def pack_panel(writer: VectorWriter, tile: Tile, start: Store, k: Vars, n: Var, 
         writer.loops(() if adjacent else k),
     ):
         writer.store(store)
-
-
-def position(variables: Vars) -> Size:
-    """The row-major position of a point."""
-    return sym.flatten(variables, [var.extent for var in variables])
 
 
 def even_length(total: int, longest: int, multiple: int = 1) -> int:

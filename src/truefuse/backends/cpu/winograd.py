@@ -152,10 +152,14 @@ def render(kernel: Contraction, isa: Isa, plan: Blocking) -> Function:
             y, x = outs = _outs(kernel)
             result = Load(outputs, ((y - corner[0]) * side + x - corner[1]) * tile.columns + column - left, body.TRUE)
             y_range, x_range = ((at, sym.minimum(at + side, out.extent)) for at, out in zip(corner, outs))
-            with writer.barrier(), writer.loop(y, *y_range), writer.loop(x, *x_range):
-                with writer.vector_loop(column, left, left + width):
-                    for store in with_result(kernel.stores, result, dict.fromkeys(kernel.n, column)):
-                        writer.store(store)
+            with (
+                writer.barrier(),
+                writer.loop(y, *y_range),
+                writer.loop(x, *x_range),
+                writer.vector_loop(column, left, left + width),
+            ):
+                for store in with_result(kernel.stores, result, dict.fromkeys(kernel.n, column)):
+                    writer.store(store)
     links = [tile.routine, _ROUTINE]
     return Function.of("winograd", kernel, writer, extent((block, panel)), links, ((weights.position, packer),))
 
