@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +46,13 @@ def compile(
     return compile_exported(exported_program, arguments, CompilationSettings.parse(settings))
 
 
-def compile_exported(exported: ExportedProgram, arguments: Arguments, settings: CompilationSettings) -> CompiledModule:
+def compile_exported(
+    exported: ExportedProgram,
+    arguments: Arguments,
+    settings: CompilationSettings,
+    rewrite: Callable[[Program], Program] = lambda program: program,
+) -> CompiledModule:
+    """`rewrite` is the last change to the graph before it is split and built."""
     if not isinstance(exported, ExportedProgram):
         raise AssertionError(
             f"dynamo.compile takes an ExportedProgram, not a {type(exported).__name__}; truefuse.compile takes modules"
@@ -55,7 +61,7 @@ def compile_exported(exported: ExportedProgram, arguments: Arguments, settings: 
     verbose = (debugger := debug.ACTIVE.get()) is not None and debugger.verbose
     settings = dataclasses.replace(settings, debug=settings.debug or verbose)
     with torch.no_grad():
-        module = _Compilation(_moved(exported, device), arguments, settings, device).run()
+        module = _Compilation(_moved(exported, device), arguments, settings, device, rewrite).run()
     if settings.offload_module_to_cpu:
         offload(weights_of(exported), module)
     return module
@@ -75,6 +81,7 @@ class _Compilation:
     arguments: Arguments
     settings: CompilationSettings
     device: torch.device
+    rewrite: Callable[[Program], Program]
     wrong: dict[str, str] = field(default_factory=dict)
     """The nodes that verification blamed, by name."""
 
@@ -84,7 +91,7 @@ class _Compilation:
         if not (extended or self.settings.dryrun or refusals.excluded(program, self.settings)):
             # Most models compile whole, and then the exported nodes are converted as they are.
             try:
-                return self._build(program := self._fitted(program), [Block.whole(program)], {}, {})
+                return self._split_and_build(self._fitted(program), {})
             except ConversionError as error:
                 LOGGER.debug("the graph needs partitioning: %s", error)
             except WrongEngine as failure:
@@ -103,7 +110,7 @@ class _Compilation:
                 self._retreat(failure, program, give_up=(retreats := retreats + 1) > _RETREATS)
 
     def _fitted(self, program: Program) -> Program:
-        return program.fitted(program.signature.leaves(self.arguments.args, self.arguments.kwargs))
+        return self.rewrite(program).fitted(program.signature.leaves(self.arguments.args, self.arguments.kwargs))
 
     def _split_and_build(self, program: Program, refused: Mapping[str, str]) -> CompiledModule:
         if not refused:
@@ -146,7 +153,7 @@ class _Compilation:
         blamed = named or list(inside)
         if not blamed:
             raise error from None
-        if named and error.stage == "conversion":
+        if named and error.stage == "converter":
             # The converter is as wrong wherever else it is used in this way, and each rebuild takes time.
             blamed = [node.name for node in program.gm.graph.nodes if _usage(node) == _usage(inside[named[0]])]
         left = ", ".join(blamed) if named else f"the engine's {len(blamed)} nodes"
