@@ -46,7 +46,7 @@ class WorkerError(Exception):
 
 
 class Process:
-    """A worker and the compilers that it starts, as one process group with caches of its own."""
+    """A worker, with a process group and caches of its own."""
 
     def __init__(self, task, jobs):
         self.peer, self.folder = task.peer, task.folder / f"{task.workload}.{task.peer}"
@@ -91,12 +91,8 @@ class Process:
     def log(self):
         return (self.folder / "log").read_text(errors="replace")[-3000:]
 
-    def signal(self, number):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
-
     def end(self):
-        self.signal(signal.SIGKILL)
+        _signal([self], signal.SIGKILL)
         self.process.wait()
         self.connection.close()
 
@@ -179,8 +175,7 @@ class Session:
             try:
                 self._take_turns(group, rounds=1 if on_gpu else self.options.rounds)
             finally:
-                for process in (*self.building, *self.built, *self.idle):
-                    process.signal(signal.SIGCONT)
+                _signal([*self.building, *self.built, *self.idle], signal.SIGCONT)
                 self.pauses.append((since, time.monotonic()))
 
     def _take_turns(self, group, rounds):
@@ -188,8 +183,8 @@ class Session:
         timeout, least = (20, 10) if self.options.device == "cuda" else (600, 2)
         for turn in range(rounds):
             for process in [process for process in group if process in self.built]:
-                for other in (*self.building, *self.built, *self.idle):
-                    other.signal(signal.SIGCONT if other is process else signal.SIGSTOP)
+                _signal({*self.building, *self.built, *self.idle} - {process}, signal.SIGSTOP)
+                _signal([process], signal.SIGCONT)
                 time.sleep(_SETTLE_SECONDS)
                 task, row = self.built[process]
                 try:
@@ -295,6 +290,21 @@ def _setting(text):
         return key, ast.literal_eval(value)
     except (ValueError, SyntaxError):
         return key, value
+
+
+def _signal(workers, number):
+    """Signals workers and all that they started. Compilers may lead process groups of their own."""
+    children = {}
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError, ValueError):
+            _, parent, group = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:3]
+            children.setdefault(int(parent), []).append((int(pid), int(group)))
+    family = [(worker.process.pid, worker.process.pid) for worker in workers]
+    for pid, _ in family:
+        family += children.pop(pid, [])
+    for group in {group for _, group in family} & {pid for pid, _ in family}:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, number)
 
 
 def _try_lock(file):

@@ -37,8 +37,7 @@ class Worker:
 
         start = time.monotonic()
         self.runner = peers.PEERS[task.peer](workload, task)
-        self.runner.call()
-        self._wait()
+        time_calls(self.runner.call, task.device, seconds=0, least=1)
         facts.update(self.runner.facts, built=(start, time.monotonic()))
         if task.peer.startswith("truefuse"):
             facts["memory_bytes"] += written
@@ -50,9 +49,9 @@ class Worker:
         return {**facts, "error": error, "allowed_error": allowed, "matches": error <= allowed}
 
     def time(self, seconds, least):
-        """The wall time of each call with its sync, after calls that warm the caches and raise the clocks."""
-        self._samples(seconds / 4, 1)
-        return self._samples(seconds, least)
+        # The first calls warm the caches and raise the clocks.
+        time_calls(self.runner.call, self.task.device, seconds / 4, 1)
+        return time_calls(self.runner.call, self.task.device, seconds, least)
 
     def profile(self):
         return self.runner.profile and self.runner.profile()
@@ -60,19 +59,17 @@ class Worker:
     def machine(self):
         return machine.describe(self.task.device, self.task.threads)
 
-    def _samples(self, seconds, least):
-        call, wait, clock = self.runner.call, self._wait, time.perf_counter
-        samples, deadline = [], clock() + seconds
-        while len(samples) < least or clock() < deadline:
-            start = clock()
-            call()
-            wait()
-            samples.append(clock() - start)
-        return samples
 
-    @property
-    def _wait(self):
-        return torch.cuda.synchronize if self.task.device == "cuda" else lambda: None
+def time_calls(call, device, seconds, least):
+    """The wall time of each call with its sync, for so many seconds and at least so many calls."""
+    wait, clock = torch.cuda.synchronize if device == "cuda" else lambda: None, time.perf_counter
+    samples, deadline = [], clock() + seconds
+    while len(samples) < least or clock() < deadline:
+        start = clock()
+        call()
+        wait()
+        samples.append(clock() - start)
+    return samples
 
 
 def _allow_tf32(allow):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-import truefuse
+from truefuse._version import __version__
 from truefuse.build.lower import pack_weights
 from truefuse.build.settings import BlobStore
 from truefuse.engine import Engine, Portable
@@ -68,6 +68,6 @@ def load_engine(
 @functools.cache
 def compiler_version() -> str:
     """Covers the source itself, because an install from git changes without a new version number."""
-    root = Path(truefuse.__file__).parent
+    root = Path(__file__).parents[1]
     files = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".c", ".h"))
-    return content_key(truefuse.__version__, *(path.read_bytes() for path in files))
+    return content_key(__version__, *(path.read_bytes() for path in files))

@@ -15,6 +15,8 @@ from truefuse.ir import DType, sym
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 _TYPES = {(_CODES[dtype.value.rstrip("0123456789")], 8 * dtype.itemsize): dtype for dtype in DType}
+_VERSIONED_OFFSET = 32
+"""Where `DLManagedTensorVersioned` holds its tensor: after a version, two pointers and the flags."""
 
 
 class _Tensor(ctypes.Structure):
@@ -34,7 +36,7 @@ class _Tensor(ctypes.Structure):
     )
 
 
-_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object, ctypes.c_char_p)(
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -58,11 +60,22 @@ class Strided(NamedTuple):
         return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(self.dtype.numpy)
 
 
-def borrow(array: Any, stream: int | None) -> Strided:
+def borrow(array: Any, stream: int | None, writes: bool = False) -> Strided:
     """The memory of an object with `__dlpack__`. If it is on a GPU, its contents are ready on `stream`."""
     # The protocol spells the default stream 1. A capsule that nobody consumes releases its tensor when it dies.
-    capsule = array.__dlpack__() if stream is None else array.__dlpack__(stream=stream or 1)
-    tensor = _open_capsule(capsule, b"dltensor").contents
+    options = {} if stream is None else {"stream": stream or 1}
+    try:
+        capsule = array.__dlpack__(**options)
+        tensor = _Tensor.from_address(_open_capsule(capsule, b"dltensor"))
+    except BufferError as refusal:
+        if writes:
+            raise
+        # Only version 1 of the protocol can share a read-only array.
+        try:
+            capsule = array.__dlpack__(max_version=(1, 0), **options)
+            tensor = _Tensor.from_address(_open_capsule(capsule, b"dltensor_versioned") + _VERSIONED_OFFSET)
+        except (TypeError, ValueError):
+            raise refusal from None
     if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _TYPES:
         raise BufferError(f"its dtype, {getattr(array, 'dtype', tensor.code)}, is not one that engines take")
     shape = tuple(tensor.shape[: tensor.ndim])
@@ -103,7 +116,7 @@ class DeviceArray:
         # NumPy makes the capsule, because its deleter is C code that any thread may call, even during shutdown.
         dtype = self._dense.dtype
         capsule = self._over(self._memory, self._memory.pointer).as_numpy().view(f"u{dtype.itemsize}").__dlpack__()
-        tensor = _open_capsule(capsule, b"dltensor").contents
+        tensor = _Tensor.from_address(_open_capsule(capsule, b"dltensor"))
         tensor.data, tensor.code = self._memory.pointer, next(key[0] for key in _TYPES if _TYPES[key] is dtype)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         return capsule

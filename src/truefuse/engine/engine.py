@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,19 +13,19 @@ import numpy as np
 
 from truefuse.engine import file
 from truefuse.engine.atomic import replacing
+from truefuse.engine.cpu import CpuRuntime
 from truefuse.engine.executor import Drive, Executor
 from truefuse.engine.limits import Limits, cpu_limits, gpu_limits
 from truefuse.engine.marshal import Marshaller
 from truefuse.engine.plan import Plan, Segment, Target
 from truefuse.engine.portable import Portable
 from truefuse.engine.profile import Profile, Profiler
-from truefuse.engine.runtime import BoundSegment
+from truefuse.engine.runtime import BoundSegment, Runtime
 from truefuse.engine.shapes import Binding
 from truefuse.errors import EngineFileError, InputError
 from truefuse.ir import SEED, Var, sym
 
 Inputs = Mapping[str, Any] | Sequence[Any]
-_RUNTIMES = {"cpu": "CpuRuntime", "cuda": "CudaRuntime"}
 _CONVERT = "truefuse convert"
 _seeds = random.SystemRandom()
 
@@ -100,18 +99,16 @@ class Engine:
     @functools.cached_property
     def executor(self) -> Executor:
         """The engine loaded on its device, for callers that have addresses rather than arrays."""
-        kind = self.target.kind
         if len(self.weights) != len(self.plan.weights):
             raise EngineFileError("the engine was saved without its weights; refit it before it is called")
         try:
-            if kind not in _RUNTIMES:
-                raise EngineFileError(f"the engine was built for an unknown kind of device, {kind!r}")
-            runtime = getattr(importlib.import_module(f"truefuse.engine.{kind}"), _RUNTIMES[kind])
-            return Executor(self.plan, runtime(self.plan, self.weights, self.device_index))
+            return Executor(self.plan, self._load_runtime())
         except EngineFileError as error:
             if self.portable is None or _CONVERT in str(error):
                 raise
-            raise EngineFileError(f"{error}; `{_CONVERT} old.engine -o new.engine` rebuilds it for this one") from error
+            raise EngineFileError(
+                f"{error}; `{_CONVERT} old.engine -o new.engine` rebuilds it for this machine"
+            ) from error
 
     def run(
         self,
@@ -162,6 +159,18 @@ class Engine:
 
     def __deepcopy__(self, memo: object) -> Engine:
         return self
+
+    def _load_runtime(self) -> Runtime:
+        if self.target.kind == "cpu":
+            return CpuRuntime(self.plan, self.weights, self.device_index)
+        if self.target.kind != "cuda":
+            raise EngineFileError(f"this engine was built for an unknown kind of device, {self.target.kind!r}")
+        from truefuse.engine import cuda
+
+        if not cuda.device_count():
+            needs = "which needs an NVIDIA GPU, its driver and truefuse's 'cuda' extra"
+            raise EngineFileError(f"this engine was built for {self.target.arch}, {needs}, and no GPU can be used here")
+        return cuda.CudaRuntime(self.plan, self.weights, self.device_index)
 
     def _limits(self) -> Limits | None:
         if self.target.kind == "cpu":

@@ -57,7 +57,7 @@ class Marshaller:
                 there = f"cuda:{index}" if on_gpu else f"a device of DLPack type {int(kind)}"
                 raise InputError(f"{role} {spec.name!r} is on {there}, but the engine runs on {here}")
             try:
-                view = dlpack.borrow(array, None if on_host else self.stream)
+                view = dlpack.borrow(array, None if on_host else self.stream, writes=role == "output")
             except (BufferError, RuntimeError) as error:
                 raise InputError(f"{role} {spec.name!r} cannot be shared through DLPack: {error}") from error
             view = view.as_numpy() if on_host else view

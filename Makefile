@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALLED := $(VENV)/.installed
+export PATH := $(BIN):$(PATH)
+
+.PHONY: help env demo test lint package clean
+
+help:
+	@echo "make demo     compile ResNet-50, check it and time it beside eager PyTorch"
+	@echo "make test     run the tests on all cores; ARGS goes to pytest"
+	@echo "make lint     ruff and mypy"
+	@echo "make package  install from a wheel and from a git URL, and compile a model with each"
+	@echo "make clean    remove $(VENV), which each of the above creates"
+
+env: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' \
+		|| { echo "truefuse needs Python 3.11 or 3.12; name one, as in: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --editable '.[dev]'
+	@touch $@
+
+demo: env
+	$(BIN)/python -m benchmarks.demo
+
+# Each core runs a test process, so more threads in each would only spin.
+test: env
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+package: env
+	bash .ci/package $(BIN)/python
+
+clean:
+	rm -rf $(VENV)

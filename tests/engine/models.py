@@ -1,0 +1,115 @@
+"""Small engines built straight from the operator library, each with its answer in plain NumPy."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+from truefuse import ops
+from truefuse.backends import backend_for
+from truefuse.backends.base import Options
+from truefuse.build.lower import lower, pack_weights
+from truefuse.engine import Engine, Portable
+from truefuse.ir import DType, Source, Tracer, coming_from, primitives, sym
+
+ROOT = Path(__file__).parents[2]
+OPTIONS = Options(tf32=False, effort=0)
+BATCH = sym.symbol("batch", 1, 2000, 4)
+# Formulas rather than random draws, because the format-1 file must mean the same under every NumPy.
+PARAMETERS = {
+    "table": np.sin(np.arange(11 * 12) * 0.7).reshape(11, 12).astype(np.float32),
+    "weight": np.cos(np.arange(5 * 12) * 1.3).reshape(5, 12).astype(np.float32),
+    "gain": np.linspace(0.5, 1.5, 5, dtype=np.float32),
+}
+
+
+def build(graph, device="cpu", parameters=None, arch=None):
+    lowered = lower(graph, backend_for(device, arch=arch), OPTIONS)
+    weights = pack_weights(lowered.folding, parameters or {})
+    return Engine(lowered.plan, weights, portable=Portable(graph, parameters or {}, lowered.folding))
+
+
+def trace(function, layouts=None, **inputs):
+    """The graph of a function from the named (dtype, shape) inputs to a dict of outputs."""
+    with Tracer() as tracer:
+        outputs = function(*(tracer.input(name, *type_) for name, type_ in inputs.items()))
+        return tracer.finish(list(outputs.values()), list(outputs), layouts)
+
+
+def scorer_graph():
+    def scorer(x, ids):
+        table, weight, gain = (primitives.parameter(name, DType.F32, p.shape) for name, p in PARAMETERS.items())
+        with coming_from(Source("lookup", "embedding")):
+            hidden = x + ops.take(table, ids, negative=False)
+        with coming_from(Source("project", "linear")):
+            scores = primitives.matmul(hidden, ops.transpose(weight, (1, 0))) * (gain * gain)
+        return {"scores": scores, "hidden": hidden}
+
+    return trace(scorer, x=(DType.F32, (BATCH, 12)), ids=(DType.I64, (BATCH,)))
+
+
+@functools.cache
+def scorer(device="cpu"):
+    """An embedding, a matmul and a folded parameter, over a dynamic batch."""
+    return build(scorer_graph(), device, PARAMETERS)
+
+
+def scorer_inputs(batch=3, seed=0):
+    rng = np.random.default_rng(seed)
+    return {"x": rng.standard_normal((batch, 12), np.float32), "ids": rng.integers(0, 11, batch)}
+
+
+def assert_scores(outputs, inputs):
+    hidden = inputs["x"] + PARAMETERS["table"][inputs["ids"]]
+    scores = hidden @ PARAMETERS["weight"].T * PARAMETERS["gain"] ** 2
+    np.testing.assert_allclose(outputs["hidden"], hidden, rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(outputs["scores"], scores, rtol=1e-4, atol=1e-4)
+
+
+def collector_graph():
+    """Every kind of host step: a size read from data, an assumption, a branch, and a loop that stacks rows."""
+
+    def collector(x, trips):
+        ops.assume_le(2, x.shape[0], "the model needs two elements")
+        positive = ops.take(x, ops.flat_nonzero(x > 0))
+        (doubled,) = ops.cond(trips > 2, lambda: [ops.concat([positive, positive], 0)], lambda: [positive * 3])
+        start = [ops.full((), 0, DType.I64), doubled]
+        (_, last), (rows,) = ops.loop(trips > 0, start, lambda i, y: (i + 1 < trips, [i + 1, y + 1], [y * 2]))
+        return {"last": last, "rows": rows}
+
+    return trace(collector, x=(DType.F32, (BATCH,)), trips=(DType.I64, ()))
+
+
+@functools.cache
+def collector(device="cpu"):
+    return build(collector_graph(), device)
+
+
+def assert_collects(engine, x, trips):
+    x = np.array(x, np.float32)
+    outputs = engine.run({"x": x, "trips": np.int64(trips)})
+    start = np.tile(x[x > 0], 2) if trips > 2 else x[x > 0] * 3
+    np.testing.assert_array_equal(outputs["last"], start + trips, strict=True)
+    rows = (start + np.arange(trips, dtype=np.float32)[:, None]) * 2
+    np.testing.assert_array_equal(outputs["rows"], rows, strict=True)
+
+
+def start_python(script, *arguments, **environment):
+    """A new interpreter that can import truefuse and these models."""
+    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+    environment = {**os.environ, "PYTHONPATH": f"{ROOT / 'src'}:{ROOT}", **environment}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def run_python(script, *arguments, status=0, **environment):
+    with start_python(script, *arguments, **environment) as process:
+        try:
+            output, errors = process.communicate(timeout=300)
+        finally:
+            process.kill()
+    assert process.returncode == status, errors
+    return output
