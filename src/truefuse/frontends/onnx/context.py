@@ -101,8 +101,10 @@ class Context:
         """A size that has to be known while the engine is built."""
         if isinstance(size, int):
             return size
-        error = NotStatic if sym.symbols(size) <= self.importer.input_symbols else UnsupportedError
-        raise error(f"{what} must be known when the engine is built, but it is {size}")
+        message = f"{what} must be known when the engine is built, but it is {size}"
+        if sym.symbols(size) <= self.importer.input_symbols:
+            raise NotStatic(message)
+        raise NotStatic(message, self.importer.steering) if self.importer.steering else UnsupportedError(message)
 
     def sizes(self, given: Any, what: str, lo: int = 0) -> list[Size]:
         """An attribute or an integer tensor as sizes. The host reads any that depend on data; they must be ≥ `lo`."""

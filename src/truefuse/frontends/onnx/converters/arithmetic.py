@@ -8,6 +8,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from truefuse import ops
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.onnx.broadcast import expand, together
@@ -39,7 +41,7 @@ def as_float(x: Value) -> Value:
     return x if x.dtype.is_float else ops.cast(x, DType.F64)
 
 
-_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Mish Relu Round"
+_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log1p Mish Relu Round"
 _SAME_NAME += " HardSwish Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"
 converts_directly({name: getattr(ops, name.lower()) for name in _SAME_NAME.split()})
 
@@ -153,7 +155,13 @@ def cast(_: Context, x: Value, to: int, saturate: int = 1, round_mode: str = "up
         return ops.cast(x, dtype)
     if "INT" in name:
         spare = 8 - int(name[-1])
-        return Narrow(ops.cast(x, dtype) << spare >> spare, to)
+        whole = ops.cast(x, dtype) << spare >> spare
+        # A float that is out of range is undefined. The standard's own results come from ml_dtypes, so follow that.
+        with np.errstate(invalid="ignore"):
+            wraps = np.array(17.0).astype(numpy_dtype(to)) != 0
+        if x.dtype.is_float and not wraps:
+            whole = ops.where(ops.equal(ops.cast(whole, x.dtype), ops.trunc(x)), whole, 0)
+        return Narrow(whole, to)
     real = ops.cast(x, DType.F64 if x.dtype is DType.F64 else DType.F32)
     if name == "FLOAT8E8M0":
         rounded = ops.round_to_power_of_two(real, one_of(round_mode, "rounding", "up", "down", "nearest"), saturate)

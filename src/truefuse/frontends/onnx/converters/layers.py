@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from truefuse import ops
-from truefuse.errors import GraphError
+from truefuse.errors import GraphError, UnsupportedError
 from truefuse.frontends.onnx import broadcast
 from truefuse.frontends.onnx.context import Context, one_of
 from truefuse.frontends.onnx.registry import converts, converts_directly
@@ -42,9 +42,9 @@ converts_directly(
 def gemm(
     _: Context, a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Value:
-    if a.ndim != 2 or b.ndim != 2:
-        raise GraphError(f"it needs two matrices, not {a} and {b}")
-    y = ops.matmul_wide(ops.transpose(a) if transA else a, ops.transpose(b) if transB else b)
+    if a.ndim == 0 or b.ndim != 2:
+        raise GraphError(f"it cannot multiply {a} by {b}")
+    y = ops.matmul_wide(ops.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a, ops.transpose(b) if transB else b)
     if not y.dtype.is_float and (alpha, beta) != (1, 1):
         y = ops.cast(y, DType.F64)
     y = y if alpha == 1 else y * alpha
@@ -141,7 +141,10 @@ def pool(
     widths = padding(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
     window = (kernel_shape, strides or 1, widths, dilations or 1, bool(ceil_mode) and not auto_pad.startswith("SAME"))
     if cx.node.op_type == "AveragePool":
-        return ops.avg_pool(x, *window, count_padding=bool(count_include_pad))
+        y = ops.avg_pool(x, *window, count_padding=bool(count_include_pad))
+        if count_include_pad and max(dilations, default=1) > 1 and y.shape != ops.avg_pool(x, *window[:4]).shape:
+            raise UnsupportedError("the standard and ONNX Runtime differ on how dilated windows that overhang count")
+        return y
     if cx.node.op_type == "LpPool":
         return ops.lp_pool(x, p, *window)
     if not cx.wants(1):

@@ -1,4 +1,4 @@
-"""Random operators. Each call draws afresh; a `seed` attribute fixes no particular numbers in ONNX, and has no effect."""
+"""Random operators. Each call draws afresh: ONNX ties no particular numbers to a `seed`, so it has no effect."""
 
 from __future__ import annotations
 

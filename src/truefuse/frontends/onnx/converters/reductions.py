@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from truefuse import ops
 from truefuse.frontends.onnx.context import Context, one_of
 from truefuse.frontends.onnx.converters.arithmetic import as_float
 from truefuse.frontends.onnx.registry import converts
-from truefuse.ir import DType, Value, sym
+from truefuse.ir import DType, Op, Value, sym
 
 Reduction = Callable[[Value, list[int]], Value]
 
@@ -52,13 +52,46 @@ def cumulative(cx: Context, x: Value, axis: Value, exclusive: int, reverse: int)
     return ops.flip(accumulate(x, along), along) if reverse else accumulate(x, along)
 
 
+def _log_total(shifted: Value, axes: Sequence[int]) -> Value:
+    """log Σ exp, where the greatest term is 1. That term is kept out of the sum, in which it would drown small ones."""
+    greatest = ops.equal(shifted, 0)
+    ties = ops.sum(ops.cast(greatest, shifted.dtype), axes, keepdims=True) - 1
+    return ops.log1p(ops.sum(ops.where(greatest, 0, ops.exp(shifted)), axes, keepdims=True) + ties)
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    shifted = ops.widen(x) - ops.max(ops.widen(x), axis, keepdims=True)
+    return ops.cast(shifted - _log_total(shifted, [axis]), x.dtype)
+
+
+def _operand(x: Value | None) -> Value | None:
+    """The first operand of the node behind `x`, looking through changes of float type."""
+    while x is not None and x.node.attrs.get("fn") == "cast" and x.dtype.is_float:
+        (x,) = x.node.inputs
+    return None if x is None else next(iter(x.node.inputs), None)
+
+
+@converts("Log")
+def log(_: Context, x: Value) -> Value:
+    """A log-softmax that was written out in pieces gets the accuracy of the operator."""
+    total = x.node.inputs[0] if x.node.attrs.get("fn") == "cast" else x
+    logits = _operand(_operand(_operand(x))) if total.node.op is Op.REDUCE else None
+    if logits is not None and logits.dtype is x.dtype and logits.shape == total.node.inputs[0].shape:
+        # A repeated operation gets the node that it got before, so building the pattern again tests for it.
+        axes = total.node["axes"]
+        shifted = logits - ops.cast(ops.max(ops.widen(logits), axes, keepdims=True), x.dtype)
+        if ops.sum(ops.exp(shifted), axes, keepdims=True) is x:
+            return ops.cast(_log_total(ops.widen(shifted), axes), x.dtype)
+    return ops.log(x)
+
+
 def _hardmax(x: Value, axis: int) -> Value:
     return ops.cast(ops.equal(ops.positions(x.shape, axis), ops.argmax(x, axis, keepdims=True)), x.dtype)
 
 
 _NORMALISERS: dict[str, Callable[[Value, int], Value]] = {
     "Softmax": ops.softmax,
-    "LogSoftmax": ops.log_softmax,
+    "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
 
