@@ -43,7 +43,10 @@ def build(imported, device):
 
 def convert(fn, inputs, device=None, dynamic_shapes=None):
     """A callable like `fn`. With no device the interpreter runs it. Its `imported` is what the frontend made."""
-    program = export(fn, inputs, dynamic_shapes)
+    return load(export(fn, inputs, dynamic_shapes), device)
+
+
+def load(program, device=None):
     imported = import_program(program)
     validate(imported.graph)
     call = InterpreterCall(imported) if device is None else EngineCall(imported.boundary, build(imported, device))
@@ -83,7 +86,9 @@ def assert_same(actual, expected, rtol=None, atol=None, strides=True):
             assert a == b or abs(a - b) <= 1e-6 * abs(b), f"{where}: {a!r}, not {b!r}"
             continue
         default = TOLERANCES.get(b.dtype.to_real(), 0)
-        tolerances = {"rtol": default if rtol is None else rtol, "atol": default if atol is None else atol}
+        tolerances = {
+            name: default if given is None or not default else given for name, given in (("rtol", rtol), ("atol", atol))
+        }
         torch.testing.assert_close(a, b, equal_nan=True, msg=lambda text, at=where: f"{at}: {text}", **tolerances)
         assert not strides or _strides(a) == _strides(b), f"{where}: strides {a.stride()}, not {b.stride()}"
     assert _owners(got) == _owners(want), "tensors share storage differently"

@@ -61,13 +61,14 @@ class _Call:
             raise InputError(f"input {spec.name!r} is a {type(given).__name__}, but the engine takes {kind}")
         if argument.kind != "tensor":
             return (given, 0) if argument.kind == "size" else ()
-        if given.dtype is not (dtype := TORCH_DTYPES[spec.dtype]):
+        dtype = TORCH_DTYPES[spec.dtype]
+        if given.dtype is not (dtype := dtype.to_complex() if argument.is_complex else dtype):
             raise InputError(f"input {spec.name!r} has dtype {given.dtype}, but the engine takes {dtype}")
         if given.device not in (self.device, self._place(argument)):
             raise InputError(f"input {spec.name!r} is on {given.device}, but the engine takes it on {self.device}")
         if given.layout is not torch.strided or given.is_nested:
             raise InputError(f"input {spec.name!r} is sparse or nested, but the engine takes a plain tensor")
-        return tuple(given.shape)
+        return tuple(given.shape) + (2,) * argument.is_complex
 
     def _place(self, tensor: Argument | Output) -> torch.device:
         return _CPU if tensor.on_host else self.device
@@ -82,13 +83,15 @@ class _Call:
             return torch.empty((max(given, 0), 0), dtype=dtype, device=self.device)
         if kind == "number":
             return torch.full((), given, dtype=dtype, device=self.device)
+        given = torch.view_as_real(given.resolve_conj()) if given.is_complex() else given
         if self._fits(given, spec) and not given.data_ptr() % ALIGNMENT:
             return given
         strides = Dense.of(spec, given.shape).strides
         return torch.empty_strided(given.shape, strides, dtype=dtype, device=self.device).copy_(given.detach())
 
     def _fits(self, given: torch.Tensor, spec: TensorSpec) -> bool:
-        return given.device == self.device and is_dense(given.shape, given.stride(), spec.order) and not given.is_neg()
+        is_plain = given.device == self.device and not given.is_neg() and not given.is_complex()
+        return is_plain and is_dense(given.shape, given.stride(), spec.order)
 
     def _strides(self, position: int, dense: Dense, symbols: Mapping[Var, int]) -> tuple[int, ...]:
         """Eager's strides if the engine can write to them; they differ from its own only on axes of size 1."""
@@ -108,7 +111,8 @@ class _Call:
     def _results(self, arguments: Sequence[Any], made: list[torch.Tensor], symbols: Mapping[Var, int]) -> list[Any]:
         for position, output in self._written:
             given = arguments[position]
-            (given.detach() if given.requires_grad else given).copy_(made[output])
+            contents = torch.view_as_complex(made[output]) if given.is_complex() else made[output]
+            (given.detach() if given.requires_grad else given).copy_(contents)
         symbols = dict(symbols)
         for spec, tensor in zip(self.outputs, made):
             symbols.update((size, n) for size, n in zip(spec.shape, tensor.shape) if isinstance(size, Var))
@@ -279,6 +283,8 @@ def _result(
 def _viewed(tensor: torch.Tensor, step: ViewStep, symbols: Mapping[Var, int]) -> torch.Tensor:
     if step.kind == "bitcast":
         return tensor.view(getattr(torch, step.dtype))
+    if step.kind in ("to_real", "to_complex"):
+        return torch.view_as_real(tensor) if step.kind == "to_real" else torch.view_as_complex(tensor)
     sizes = evaluate(step.sizes, symbols)
     if step.kind != "window":
         return tensor.reshape(sizes) if step.kind == "reshape" else tensor.permute(sizes)

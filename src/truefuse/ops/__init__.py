@@ -29,4 +29,5 @@ from truefuse.ops.sampling import *
 from truefuse.ops.shape import *
 from truefuse.ops.slicing import *
 from truefuse.ops.sorting import *
+from truefuse.ops.special import *
 from truefuse.ops.window import *

@@ -18,7 +18,7 @@ class Argument:
 
     A "tensor" goes as it is, a "size" n as an empty tensor of shape (n, 0) and a "number" as a 0-d tensor. A "constant"
     must equal `value`, and an "unused" one is ignored. `on_host` marks a CPU tensor in a model that runs on a GPU, and
-    `new_contents` is the output to copy back into a tensor that the model writes to.
+    `new_contents` is the output to copy back into a tensor that the model writes to. A complex one goes as pairs.
     """
 
     name: str
@@ -26,6 +26,7 @@ class Argument:
     value: Any = None
     on_host: bool = False
     new_contents: int | None = None
+    is_complex: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class ViewStep:
     axes moves by a row of `slopes`. A "bitcast" names its `dtype`.
     """
 
-    kind: Literal["reshape", "permute", "window", "bitcast"]
+    kind: Literal["reshape", "permute", "window", "bitcast", "to_real", "to_complex"]
     sizes: Shape = ()
     start: Shape = ()
     slopes: tuple[Shape, ...] = ()

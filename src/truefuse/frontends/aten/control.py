@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def _value(walker: Walker, argument: Any) -> Value:
-    given = walker.dispatcher.operand(argument)
+    given = argument.value if isinstance(argument, Tensor) else walker.dispatcher.operand(argument)
     if isinstance(given, Value | Wrapped):
         return given if isinstance(given, Value) else given.value
     return as_value(

@@ -15,8 +15,9 @@ from truefuse import ops
 from truefuse.errors import GraphError, UnsupportedError
 from truefuse.frontends.aten import decomposition, schema
 from truefuse.frontends.aten.decomposition import Autocast, Blank, Slot, Symbolic
-from truefuse.frontends.aten.memory import Opaque, Replay, Tensor
+from truefuse.frontends.aten.memory import Opaque, Tensor
 from truefuse.frontends.aten.meta import SYMBOLIC, Meta, dtype_of, example, to_numpy
+from truefuse.frontends.aten.pairs import packed
 from truefuse.frontends.aten.promotion import Wrapped, as_value
 from truefuse.frontends.aten.registry import Converter, built_in
 from truefuse.frontends.aten.schema import each, leaves
@@ -32,7 +33,7 @@ def has_converter(op: Any) -> bool:
     """Whether `op` is converted without a decomposition."""
     if not isinstance(op, OpOverload):
         return False
-    return str(op) in SPECIAL or built_in(op) is not None or has_converter(schema.plain_twin(op))
+    return str(op) in SPECIAL or bool(built_in(op) or built_in(op, True)) or has_converter(schema.plain_twin(op))
 
 
 class Dispatcher:
@@ -83,6 +84,7 @@ class Dispatcher:
 
     def conform(self, value: Value, meta: Meta) -> Value:
         """`value` with its shape spelt as PyTorch spells it, so that later nodes see equal sizes as equal."""
+        meta = meta.real
         if value.dtype is dtype_of(meta.dtype) and value.ndim == len(meta.shape):
             shape = []
             for have, traced in zip(value.shape, meta.shape):
@@ -100,7 +102,7 @@ class Dispatcher:
     def operand(self, argument: Any, is_size: bool = False) -> Any:
         """An argument as converters take it."""
         if isinstance(argument, Tensor):
-            return argument.value
+            return argument.seen(argument.value)
         if isinstance(argument, list | tuple):
             return [self.operand(part, is_size) for part in argument]
         if isinstance(argument, SYMBOLIC):
@@ -109,7 +111,7 @@ class Dispatcher:
             raise UnsupportedError(argument.reason)
         if isinstance(argument, torch.Generator):
             raise UnsupportedError("an engine cannot draw from a generator of the model's own")
-        return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
+        return dtype_of(argument.to_real()) if isinstance(argument, torch.dtype) else argument
 
     def constant(self, tensor: torch.Tensor) -> Tensor:
         return Tensor(ops.constant(np.array(to_numpy(tensor))), Meta.of(tensor), self.symbols)
@@ -120,10 +122,10 @@ class Dispatcher:
             return special(self, bound, metas)
         declined = None
         try:
-            if (converter := built_in(op)) is not None:
+            if (converter := built_in(op, _has_complex(bound, metas))) is not None:
                 return self._deliver(op, bound, metas, self._convert(converter, op, bound, metas))
             if (twin := schema.plain_twin(op)) is not None:
-                results = self._compute(twin, schema.bind(twin, (), bound), metas)
+                results = self._compute(twin, schema.rebind(op, bound, twin), metas)
                 return self._deliver(op, bound, metas, results)
         except UnsupportedError as error:
             declined = error
@@ -142,7 +144,7 @@ class Dispatcher:
                 kwargs[parameter.name] = given
         if converter.wants_call:
             kwargs["call"] = _Call(self, bound, leaves(metas))
-        results = converter.function(*args, **kwargs)
+        results = each(packed, converter.function(*args, **kwargs))
         self.last_used = converter.name
         if not (converter.may_alias or schema.returns_view(op)):
             return results
@@ -153,7 +155,11 @@ class Dispatcher:
 
         def view(value: Value, meta: Meta, pick: Callable[[Any], Value]) -> Tensor:
             value = self.conform(value, meta)
-            replay = _coerced(lambda whole: pick(converter.function(whole, *args[1:], **kwargs)), value.shape)
+
+            def replay(whole: Value) -> Value:
+                again = converter.function(base.seen(whole), *args[1:], **kwargs)
+                return ops.coerce(packed(pick(again)), value.shape)
+
             return Tensor(value, meta, self.symbols, base, replay)
 
         if isinstance(metas, Meta):
@@ -181,7 +187,8 @@ class Dispatcher:
     def _decompose(self, op: OpOverload, bound: Bound) -> Any:
         function = decomposition.definition(op)
         if function is None or self.within.count(op) > 2 or len(self.within) > _DEEPEST:
-            raise UnsupportedError(f"{op} has no converter" if self.within else "it has no converter")
+            kind = " for complex numbers" if has_converter(op) and _has_complex(bound, None) else ""
+            raise UnsupportedError(f"{op if self.within else 'it'} has no converter{kind}")
         autocast = () if decomposition.has_autocast_rule(op, self.autocast) else self.autocast
         results = self._replay(function, op, bound, autocast)
         if schema.is_composite(op) or schema.returns_view(op) or op._schema.is_mutable:
@@ -236,7 +243,7 @@ class _Call:
     metas: Sequence[Any]
 
     def dtype(self, result: int = 0) -> DType:
-        return dtype_of(self.metas[result].dtype)
+        return dtype_of(self.metas[result].dtype.to_real())
 
     def shape(self, result: int = 0) -> Shape:
         return tuple(map(self.dispatcher.symbols.size, self.metas[result].shape))
@@ -247,6 +254,10 @@ class _Call:
     @property
     def result_count(self) -> int:
         return len(self.metas)
+
+    @property
+    def is_complex(self) -> bool:
+        return self.metas[0].dtype.is_complex
 
     @property
     def on_cuda(self) -> bool:
@@ -260,8 +271,9 @@ def _contents(result: Any) -> Any:
     return result.value if isinstance(result, Tensor) else result
 
 
-def _coerced(replay: Replay, shape: Shape) -> Replay:
-    return lambda whole: ops.coerce(replay(whole), shape)
+def _has_complex(bound: Bound, metas: Any) -> bool:
+    parts = (part.meta if isinstance(part, Tensor) else part for part in leaves([list(bound.values()), metas]))
+    return any(part.dtype.is_complex if isinstance(part, Meta) else isinstance(part, complex) for part in parts)
 
 
 def _symbolic(size: Size, traced: Any) -> int | Symbolic:
@@ -293,7 +305,7 @@ def _as_strided(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Tensor:
     dispatcher.operand(base)
     shape, strides, offset = dispatcher.operand(geometry, is_size=True)
     owner = base.owner
-    if owner.value.dtype is not base.value.dtype:
+    if owner.meta.dtype is not base.meta.dtype:
         raise UnsupportedError("it addresses memory that was made with another dtype")
     flatten, start = owner.in_memory_order(), (base.offset if offset is None else offset) - owner.offset
     last = start + sym.offset([size - 1 for size in shape], strides)
@@ -311,7 +323,8 @@ def _as_strided(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Tensor:
 def _resize(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Any:
     """Reads the same memory with dense strides. What lies past the old end has no set contents."""
     base, shape, strides = bound["self"], _Call(dispatcher, bound, [meta]).shape(), list(meta.strides)
-    if dispatcher.operand(base).shape == shape and bound["memory_format"] is None:
+    dispatcher.operand(base)
+    if base.value.shape == shape and bound["memory_format"] is None:
         return base
     owner, start = base.owner, base.offset - base.owner.offset
     if sym.always_le(start + sym.product(shape), owner.value.size):

@@ -204,10 +204,12 @@ class _Importer:
     def _argument(self, name: str, traced: Any) -> tuple[Argument, Any]:
         if isinstance(traced, torch.Tensor):
             meta = Meta.of(traced)
-            value = self.tracer.input(name, dtype_of(meta.dtype), [self.symbols.size(size) for size in meta.shape])
-            self.layouts[name] = meta.order
+            held = meta.real
+            value = self.tracer.input(name, dtype_of(held.dtype), [self.symbols.size(size) for size in held.shape])
+            self.layouts[name] = held.order
             on_host = meta.device.type == "cpu" != self.device.type
-            return Argument(name, "tensor", on_host=on_host), Tensor(value, meta, self.symbols)
+            argument = Argument(name, "tensor", on_host=on_host, is_complex=meta.dtype.is_complex)
+            return argument, Tensor(value, meta, self.symbols)
         if isinstance(traced, SYMBOLIC) and not traced.node.expr.free_symbols:
             traced = self.symbols.scalar(traced)
         if isinstance(traced, torch.SymInt):
@@ -229,7 +231,7 @@ class _Importer:
         if weight.literal:
             return Tensor(ops.constant(np.array(array)), meta, self.symbols)
         self.parameters[weight.name] = array
-        return Tensor(ops.parameter(weight.name, dtype_of(meta.dtype), array.shape), meta, self.symbols)
+        return Tensor(ops.parameter(weight.name, DType.of(array.dtype), array.shape), meta, self.symbols)
 
     def _attribute(self, name: str, attribute: Any) -> Any:
         if not isinstance(attribute, torch.Tensor):

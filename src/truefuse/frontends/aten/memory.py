@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from truefuse import ops
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.meta import Meta
+from truefuse.frontends.aten.pairs import Complex
 from truefuse.frontends.aten.symbols import Symbols
 from truefuse.ir import Node, Op, Shape, Size, Tracer, Value, Var, primitives, sym
 
@@ -60,6 +61,10 @@ class Tensor:
             self.writes += 1
         self._value = value
 
+    def seen(self, value: Value) -> Value | Complex:
+        """Contents of this tensor as converters take them."""
+        return Complex.of(value) if self.meta.dtype.is_complex else value
+
     def pin(self, value: Value) -> None:
         """Takes `value` as the contents until the next write to this memory."""
         self._value = value
@@ -72,8 +77,8 @@ class Tensor:
 
     def in_memory_order(self) -> Replay:
         """The function that flattens this tensor's contents as they lie in memory."""
-        if not self.meta.is_dense:
-            raise UnsupportedError("it addresses the memory of a tensor that has gaps between its elements")
+        if not self.meta.is_dense or self.meta.dtype.is_complex:
+            raise UnsupportedError("it addresses the memory of a tensor that is complex, or has gaps between elements")
         order = self.meta.order
         return lambda value: ops.reshape(ops.transpose(value, order), (value.size,))
 
@@ -87,7 +92,9 @@ def _steps(replay: Replay, like: Value) -> list[Node]:
     while value is not start:
         node = value.node
         if node.op not in (Op.RESHAPE, Op.TRANSPOSE, Op.VIEW) and node.attrs.get("fn") != "bitcast":
-            raise UnsupportedError("it shares memory with a tensor whose elements have another size")
+            raise UnsupportedError(
+                "it shares memory with a complex tensor, or with one whose elements have another size"
+            )
         nodes.append(node)
         value = node.inputs[0]
     return nodes[::-1]

@@ -27,7 +27,8 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """The tensor's elements on the host, without a copy if they are there already."""
+    """The tensor's elements on the host, without a copy if they are there already. Complex ones come as pairs."""
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     dtype = dtype_of(tensor.dtype)
     tensor = tensor.detach().cpu().resolve_neg()
     return tensor.view(torch.int16).numpy().view(dtype.numpy) if dtype is DType.BF16 else tensor.numpy()
@@ -74,6 +75,14 @@ class Meta:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise UnsupportedError("sparse and nested tensors are not supported")
         return Meta(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.device)
+
+    @property
+    def real(self) -> Meta:
+        """What the IR holds: the tensor itself or, if it is complex, its `view_as_real`."""
+        if not self.dtype.is_complex:
+            return self
+        strides = (*(2 * stride for stride in self.strides), 1)
+        return Meta(self.dtype.to_real(), (*self.shape, 2), strides, 2 * self.offset, self.device)
 
     @property
     def order(self) -> tuple[int, ...]:

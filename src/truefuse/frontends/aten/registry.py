@@ -35,7 +35,7 @@ class Call(Protocol):
     """What a converter may ask about the node that it converts."""
 
     def dtype(self, result: int = 0) -> DType:
-        """The dtype that eager gives a result."""
+        """The dtype that eager gives a result, or each part of a complex one."""
 
     def shape(self, result: int = 0) -> Shape:
         """The shape that eager gives a result."""
@@ -46,6 +46,10 @@ class Call(Protocol):
     @property
     def result_count(self) -> int:
         """How many results eager gives."""
+
+    @property
+    def is_complex(self) -> bool:
+        """Whether the first result is complex."""
 
     @property
     def on_cuda(self) -> bool:
@@ -67,29 +71,35 @@ class Converter:
 
 
 BUILT_IN: dict[str, Converter] = {}
+ON_COMPLEX: dict[str, Converter] = {}
 _NAMESPACES = ("aten.", "prims.", "torchvision.")
 
 
-def converts(*names: str, may_alias: bool = False) -> Callable[[Function], Function]:
+def converts(*names: str, may_alias: bool = False, on_complex: bool = False) -> Callable[[Function], Function]:
     """Declares the converter for operators named like "max.dim", or like "gelu" for all overloads without their own.
 
     Names outside ATen start with their namespace, and need not exist in every release of PyTorch. `may_alias` marks an
-    operator that can return its first argument, or a view of it, although its schema does not say so.
+    operator that can return its first argument, or a view of it, although its schema does not say so. Calls with a
+    complex argument or result go only to converters declared `on_complex`, which take and give `pairs.Complex`.
     """
 
     def declare(function: Function) -> Function:
         converter = Converter(function, "call" in inspect.signature(function).parameters, may_alias)
-        for name in names:
-            key = name if name.startswith(_NAMESPACES) else f"aten.{name}"
-            if BUILT_IN.setdefault(key, converter) is not converter:
-                raise ValueError(f"{key} already has the converter {BUILT_IN[key].name}")
+        table = ON_COMPLEX if on_complex else BUILT_IN
+        for key in map(qualified, names):
+            if table.setdefault(key, converter) is not converter:
+                raise ValueError(f"{key} already has the converter {table[key].name}")
         return function
 
     return declare
 
 
-def built_in(op: Any) -> Converter | None:
-    name = str(op)
-    exact = BUILT_IN.get(name)
+def qualified(name: str) -> str:
+    return name if name.startswith(_NAMESPACES) else f"aten.{name}"
+
+
+def built_in(op: Any, on_complex: bool = False) -> Converter | None:
+    name, table = str(op), ON_COMPLEX if on_complex else BUILT_IN
+    exact = table.get(name)
     has_out = any(argument.is_out for argument in op._schema.arguments)
-    return exact if exact or has_out else BUILT_IN.get(name.rpartition(".")[0])
+    return exact if exact or has_out else table.get(name.rpartition(".")[0])

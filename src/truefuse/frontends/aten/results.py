@@ -40,22 +40,26 @@ class Results:
                 described.append(Result("argument", arguments[result]))
             elif isinstance(result, Opaque):
                 raise UnsupportedError(result.reason)
-            elif 0 in result.value.shape:
-                described.append(Result("output", self.add(result)))
-            elif result.owner in arguments:
-                described.append(Result("argument", arguments[result.owner], steps=self._steps(result)))
-            elif result.parent and (sharers[result.owner] > 1 or not result.meta.is_dense):
-                described.append(Result("output", self.add(result.owner), steps=self._steps(result)))
             else:
-                described.append(Result("output", self.add(result)))
+                described.append(self._tensor(result, arguments.get(result.owner), sharers[result.owner] > 1))
         return described
+
+    def _tensor(self, tensor: Tensor, argument: int | None, is_shared: bool) -> Result:
+        pairs = (ViewStep("to_complex"),) * tensor.meta.dtype.is_complex
+        if tensor.parent and 0 not in tensor.value.shape:
+            if argument is not None:
+                first = (ViewStep("to_real"),) * tensor.owner.meta.dtype.is_complex
+                return Result("argument", argument, steps=(*first, *self._steps(tensor), *pairs))
+            if is_shared or not (tensor.meta.is_dense or pairs):
+                return Result("output", self.add(tensor.owner), steps=(*self._steps(tensor), *pairs))
+        return Result("output", self.add(tensor), steps=pairs)
 
     def add(self, tensor: Tensor) -> int:
         """Makes `tensor` an output that has eager's strides."""
         if tensor not in self._positions:
-            meta, value = tensor.meta, tensor.value
+            meta, value = tensor.meta.real, tensor.value
             is_exact = sym.is_static(*value.shape) or not meta.is_dense
-            strides = tensor.strides if is_exact else None
+            strides = tuple(map(tensor.symbols.size, meta.strides)) if is_exact else None
             self._reveal(*strides or ())
             self.layouts[f"output{len(self.values)}"] = meta.order
             on_host = self.on_gpu and meta.device.type == "cpu"
@@ -64,7 +68,7 @@ class Results:
 
     def scratch(self, tensor: Tensor) -> int:
         """Makes `tensor` an output that is only copied from."""
-        self.layouts[f"output{len(self.values)}"] = tensor.meta.order
+        self.layouts[f"output{len(self.values)}"] = tensor.meta.real.order
         return self._output(tensor.value, Output())
 
     def _output(self, value: Value, output: Output) -> int:

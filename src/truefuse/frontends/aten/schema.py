@@ -61,6 +61,11 @@ def unbind(op: OpOverload, bound: Mapping[str, Any]) -> tuple[list[Any], dict[st
     return args, {p.name: bound[p.name] for p in parameters(op) if p.keyword}
 
 
+def rebind(op: OpOverload, bound: Mapping[str, Any], twin: OpOverload) -> dict[str, Any]:
+    """The same arguments for `op`'s twin, which may give other names to the positional ones."""
+    return bind(twin, [bound[p.name] for p in parameters(op) if not p.keyword], bound)
+
+
 def each(function: Callable[[Any], Any], tree: Any) -> Any:
     """Maps the leaves of nested lists, tuples and dicts. Tuples become lists."""
     if isinstance(tree, list | tuple):
@@ -109,11 +114,11 @@ def plain_twin(op: OpOverload) -> OpOverload | None:
         return None
     elif not any(p.is_out for p in parameters(op)):
         name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
-    wanted = [(p.name, p.type) for p in parameters(op) if not p.is_out]
+    wanted = [p for p in parameters(op) if not p.is_out]
+    optional = {*PLACEMENT, "dtype"} - {p.name for p in wanted}
     for packet in (getattr(getattr(torch.ops, op.namespace), name + end, None) for end in ("_functional", "")):
         for twin in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
-            given = {name for name, _ in wanted}
-            kept = [p for p in parameters(twin) if p.name in given or p.name not in {*PLACEMENT, "dtype"}]
-            if [(p.name, p.type) for p in kept] == wanted and not destinations(twin):
+            kept = [p.type for p in parameters(twin) if not (p.keyword and p.name in optional)]
+            if kept == [p.type for p in wanted] and not destinations(twin):
                 return twin
     return None

@@ -105,8 +105,8 @@ class Walker:
             for size in meta.shape:
                 if not self.symbols.knows(size):
                     self.symbols.learn(size, tracer.fresh_symbol())
-            shape = [self.symbols.size(size) for size in meta.shape]
-            return Tensor(tracer.input(name, dtype_of(meta.dtype), shape), meta, self.symbols)
+            shape = [self.symbols.size(size) for size in meta.real.shape]
+            return Tensor(tracer.input(name, dtype_of(meta.real.dtype), shape), meta, self.symbols)
         except UnsupportedError as error:
             return Opaque(str(error))
 

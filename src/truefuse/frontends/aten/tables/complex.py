@@ -1,0 +1,222 @@
+"""Operators on complex tensors: enough for rotary embeddings and for layers that work on a spectrum."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from truefuse import ops
+from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten.pairs import Complex
+from truefuse.frontends.aten.promotion import aligned, as_value
+from truefuse.frontends.aten.registry import BUILT_IN, Call, converts, qualified
+from truefuse.frontends.aten.schema import each, leaves
+from truefuse.ir import DType, Size, Value, sym
+
+with_complex = functools.partial(converts, on_complex=True)
+
+
+def _complex(x: Any, dtype: DType) -> Complex:
+    if isinstance(x, Complex | complex):
+        return Complex(as_value(x.real, dtype), as_value(x.imag, dtype))
+    real = as_value(x, dtype)
+    return Complex(real, ops.zeros(real.shape, dtype))
+
+
+def _operands(dtype: DType, *operands: Any) -> list[Complex]:
+    parts = aligned([part for x in operands for z in [_complex(x, dtype)] for part in (z.real, z.imag)])
+    return [Complex(*parts[i : i + 2]) for i in range(0, len(parts), 2)]
+
+
+def _part_by_part(name: str, data: Sequence[int] = (0,)) -> None:
+    """Declares an operator that does to each part what it does to a real tensor. `data` are its complex arguments."""
+
+    def converter(*arguments: Any, call: Call, **options: Any) -> Any:
+        real = BUILT_IN[qualified(name)]
+
+        def run(part: str) -> Any:
+            def take(x: Any) -> Any:
+                return getattr(_complex(x, call.dtype()), part)
+
+            given = [each(take, x) if position in data else x for position, x in enumerate(arguments)]
+            given = each(lambda x: x.real if isinstance(x, Complex) else x, given)
+            return real.function(*given, **options, **({"call": call} if real.wants_call else {}))
+
+        first, second = run("real"), run("imag")
+        return [*map(Complex, first, second)] if isinstance(first, list) else Complex(first, second)
+
+    converter.__name__ = name.partition(".")[0]
+    with_complex(name)(converter)
+
+
+for _name in ["alias", "detach", "lift_fresh", "view.default", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten.using_ints", "unflatten.int", "unsqueeze", "squeeze", "permute", "transpose.int", "t", "mT", "numpy_T", "movedim", "expand", "expand_as", "slice.Tensor", "select.int", "narrow", "split.Tensor", "split_with_sizes", "chunk", "unbind.int", "diagonal.default", "unfold", "cat", "stack", "repeat", "flip", "roll", "tril", "triu", "index.Tensor", "index_select", "gather", "neg", "sum", "mean", "cumsum", "prims.broadcast_in_dim"]:
+    _part_by_part(_name)
+for _name in ("slice_scatter", "select_scatter", "copy", "fill"):
+    _part_by_part(_name, (0, 1))
+for _name in ("index_put", "masked_fill"):
+    _part_by_part(_name, (0, 2))
+_part_by_part("where.self", (1, 2))
+
+
+@with_complex("constant_pad_nd")
+def constant_pad(x: Complex, widths: Sequence[Size], value: complex) -> Complex:
+    pad = BUILT_IN["aten.constant_pad_nd"].function
+    return Complex(pad(x.real, widths, complex(value).real), pad(x.imag, widths, complex(value).imag))
+
+
+@with_complex("zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty", "empty_strided", "zero")
+def zeros(*_: Any, call: Call, **_options: Any) -> Complex:
+    return _complex(ops.zeros(call.shape(), call.dtype()), call.dtype())
+
+
+@with_complex("to", "_to_copy", "clone", "contiguous", "lift_fresh_copy", "prims.convert_element_type")
+@with_complex("type_as", "resolve_conj", "resolve_neg", may_alias=True)
+def copy_of(x: Complex | Value, *_: Any, call: Call, **_options: Any) -> Complex | Value:
+    if call.is_complex or not isinstance(x, Complex):
+        return x if isinstance(x, Complex) and x.real.dtype is call.dtype() else _complex(x, call.dtype())
+    if call.dtype() is DType.BOOL:
+        return ops.not_equal(x.real, 0) | ops.not_equal(x.imag, 0)
+    return ops.cast(x.real, call.dtype())
+
+
+@with_complex("sym_size.int")
+def size(x: Complex, axis: int) -> Size:
+    return x.real.shape[axis]
+
+
+@with_complex("_assert_tensor_metadata")
+def settled_by_tracing(*_: Any, **_options: Any) -> None:
+    """Dtypes and layouts are fixed when the engine is built."""
+
+
+with_complex("view_as_complex")(Complex.of)
+with_complex("conj", "_conj", "conj_physical", "_conj_physical")(Complex.conjugate)
+
+
+@with_complex("view_as_real")
+def view_as_real(x: Complex) -> Value | None:
+    return x.pairs
+
+
+@with_complex("real")
+def real_part(x: Complex) -> Value:
+    return x.real
+
+
+@with_complex("imag")
+def imaginary_part(x: Complex) -> Value:
+    return x.imag
+
+
+@with_complex("complex")
+def from_parts(real: Value, imag: Value) -> Complex:
+    return Complex(real, imag)
+
+
+@with_complex("polar")
+def polar(size: Value, angle: Value) -> Complex:
+    return Complex(size * ops.cos(angle), size * ops.sin(angle))
+
+
+@with_complex("abs")
+def modulus(x: Complex) -> Value:
+    return ops.hypot(x.real, x.imag)
+
+
+@with_complex("angle")
+def angle(x: Complex) -> Value:
+    return ops.atan2(x.imag, x.real)
+
+
+@with_complex("exp")
+def exp(x: Complex) -> Complex:
+    return polar(ops.exp(x.real), x.imag)
+
+
+@with_complex("add")
+def add(a: Any, b: Any, alpha: Any = 1, *, call: Call) -> Complex:
+    x, y, factor = _operands(call.dtype(), a, b, alpha)
+    return x + (y if alpha == 1 else y * factor)
+
+
+@with_complex("sub")
+def sub(a: Any, b: Any, alpha: Any = 1, *, call: Call) -> Complex:
+    return add(a, -_complex(b, call.dtype()), alpha, call=call)
+
+
+@with_complex("mul")
+def mul(a: Any, b: Any, *, call: Call) -> Complex:
+    return operator.mul(*_operands(call.dtype(), a, b))
+
+
+@with_complex("div.Tensor", "div.Scalar")
+def div(a: Any, b: Any, *, call: Call) -> Complex:
+    x, y = _operands(call.dtype(), a, b)
+    length = modulus(y)
+    turned = x * Complex(y.real / length, -y.imag / length)
+    return Complex(turned.real / length, turned.imag / length)
+
+
+@with_complex("pow.Tensor_Scalar")
+def power(x: Any, exponent: Any) -> Complex:
+    if not isinstance(x, Complex) or not isinstance(exponent, int | float):
+        raise UnsupportedError("a complex exponent is not supported")
+    return x * x if exponent == 2 else polar(ops.power(modulus(x), exponent), angle(x) * exponent)
+
+
+def _bilinear(product: Callable[[Value, Value], Value], a: Complex, b: Complex) -> Complex:
+    return Complex(product(a.real, b.real) - product(a.imag, b.imag), product(a.real, b.imag) + product(a.imag, b.real))
+
+
+@with_complex("matmul", "mm", "bmm", "mv", "dot")
+def matmul(a: Complex, b: Complex) -> Complex:
+    return _bilinear(ops.matmul, a, b)
+
+
+def _transform(x: Complex | Value, axis: int, count: Size | None, inverse: bool) -> Complex:
+    """In float64, which a GPU never rounds to TF32: eager's FFT keeps every digit whatever that setting is."""
+    parts = [
+        ops.cast(ops.moveaxis(part, axis, -1), DType.F64)
+        for part in leaves([x.real, x.imag] if isinstance(x, Complex) else x)
+    ]
+    length = parts[0].shape[-1]
+    result = ops.dft(
+        parts[0], parts[1] if len(parts) > 1 else None, length, length if count is None else count, inverse
+    )
+    return Complex(*(ops.moveaxis(part, -1, axis) for part in result))
+
+
+def _normalised(x: Value, sizes: Sequence[Size], mode: int, dtype: DType) -> Value:
+    count = as_value(sym.product(sizes), x.dtype)
+    return ops.cast((x, x / ops.sqrt(count), x / count)[mode], dtype)
+
+
+@with_complex("_fft_c2c")
+def fft(x: Any, axes: Sequence[int], mode: int, forward: bool, *, call: Call) -> Complex:
+    sizes = [(x.real if isinstance(x, Complex) else x).shape[axis] for axis in axes]
+    for axis in reversed(axes):
+        x = _transform(x, axis, call.shape()[axis], not forward)
+    return Complex(*(_normalised(part, sizes, mode, call.dtype()) for part in (x.real, x.imag)))
+
+
+@with_complex("_fft_r2c")
+def real_fft(x: Value, axes: Sequence[int], mode: int, _onesided: bool, *, call: Call) -> Complex:
+    return fft(x, axes, mode, True, call=call)
+
+
+@with_complex("_fft_c2r")
+def inverse_real_fft(x: Complex, axes: Sequence[int], mode: int, length: Size, *, call: Call) -> Value:
+    *others, last = axes
+    for axis in others:
+        x = _transform(x, axis, None, True)
+    # Each bin between the two ends stands for its mirror image too.
+    bins = ops.arange(sym.minimum(x.real.shape[last], length // 2 + 1))
+    weight = ops.cast((bins > 0) & (2 * bins < length), DType.F64) + 1
+    real, imag = (
+        ops.cast(ops.narrow(ops.moveaxis(part, last, -1), -1, 0, bins.size), DType.F64) * weight
+        for part in (x.real, x.imag)
+    )
+    signal = ops.moveaxis(ops.dft(real, imag, length, length, True)[0], -1, last)
+    return _normalised(signal, [signal.shape[axis] for axis in axes], mode, call.dtype())

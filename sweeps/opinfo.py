@@ -1,0 +1,148 @@
+"""Runs the samples of PyTorch's own operator database through truefuse, and compares them with eager.
+
+python -m sweeps.opinfo [NAME ...] [--device cpu|cuda|interpreter] [--dtype float32 ...] [--samples 0] [--jobs 8]
+
+An entry is "whole" if every sample compiles with nothing left to PyTorch and matches. A sample may be refused, and
+`torch.export` cannot trace some, but none may be wrong.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import contextlib
+import functools
+import io
+import logging
+import multiprocessing
+import sys
+import warnings
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tests.aten.harness import assert_same, duplicate, export, load
+from truefuse.errors import UnsupportedError
+from truefuse.ir import SEED
+
+WHOLE_IN_FLOAT32 = 450
+VERDICTS = ("wrong", "refused", "untraceable", "whole")
+# Samples are traced this many at a time, since most of an export's cost is fixed.
+BATCH = 16
+TOLERANCES = {"float32": 2e-4, "float64": 1e-7, "float16": 1e-2, "bfloat16": 6e-2}
+
+
+@functools.cache
+def entries():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
+
+
+class Samples(torch.nn.Module):
+    """Calls an operator on several samples, whose tensors are the module's inputs."""
+
+    def __init__(self, op, samples):
+        super().__init__()
+        self.op = op
+        self.leaves, self.tree = pytree.tree_flatten([(s.input, s.args, s.kwargs) for s in samples])
+
+    def tensors(self):
+        return [duplicate(leaf) for leaf in self.leaves if torch.is_tensor(leaf)]
+
+    def forward(self, *tensors):
+        given = iter(tensors)
+        calls = pytree.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in self.leaves], self.tree)
+        return [pytree.tree_leaves(self.op(first, *args, **kwargs)) for first, args, kwargs in calls]
+
+
+def first_line(error):
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    wanted = [line for line in lines if line.startswith(("cannot compile", "cause", "Greatest abs"))]
+    return f"{type(error).__name__}: {' '.join(dict.fromkeys([*lines[:1], *wanted[:2]]))}"[:260]
+
+
+def judge(op, samples, device, tolerance):
+    """The verdict on some samples together, with the reason."""
+    module = Samples(op, samples)
+    try:
+        theirs = module.tensors()
+        expected = module(*theirs)
+        with contextlib.redirect_stderr(io.StringIO()):
+            program = export(module, module.tensors())
+    except Exception as error:
+        return "untraceable", first_line(error)
+    try:
+        compiled, ours = load(program, device), module.tensors()
+        actual = compiled(*ours)
+        if op.has_nondeterministic_output or SEED in compiled.imported.graph.input_names:
+            actual, expected, ours, theirs = pytree.tree_map_only(
+                torch.Tensor, torch.zeros_like, (actual, expected, ours, theirs)
+            )
+        assert_same({"results": actual, "inputs": ours}, {"results": expected, "inputs": theirs}, tolerance, tolerance)
+    except UnsupportedError as error:
+        return "refused", first_line(error)
+    except Exception as error:
+        return "wrong", f"{first_line(error)} on {samples[0].summary()[:300]}"
+    return "whole", ""
+
+
+def check(name, dtype, device, limit):
+    """The worst verdict on an entry's samples with its reason, and how many were right. None if it has no samples."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    torch.manual_seed(0)
+    op, place = entries()[name], "cuda" if device == "cuda" else "cpu"
+    if not op.supports_dtype(getattr(torch, dtype), place):
+        return None
+    samples = list(op.sample_inputs(place, getattr(torch, dtype)))
+    if limit and len(samples) > limit:
+        samples = [samples[i * len(samples) // limit] for i in range(limit)]
+    run = functools.partial(
+        judge, op, device=None if device == "interpreter" else device, tolerance=TOLERANCES.get(dtype, 2e-4)
+    )
+    verdicts = []
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for batch in (samples[start : start + BATCH] for start in range(0, len(samples), BATCH)):
+            together = run(batch)
+            is_settled = together[0] == "whole" or len(batch) == 1
+            verdicts += [together] * len(batch) if is_settled else [run([sample]) for sample in batch]
+    right = sum(verdict == "whole" for verdict, _ in verdicts)
+    return (*min(verdicts, key=lambda pair: VERDICTS.index(pair[0])), right) if verdicts else None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="entries to run; all of them by default")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "interpreter"])
+    parser.add_argument("--dtype", nargs="+", default=["float32"])
+    parser.add_argument("--samples", type=int, default=0, help="at most this many of an entry, evenly spread")
+    parser.add_argument("--jobs", type=int, default=1)
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in entries()]:
+        parser.error(f"the database has no entry {unknown[0]}")
+    names, failed = options.names or list(entries()), False
+    with contextlib.ExitStack() as stack:
+        each = map
+        if options.jobs > 1:
+            context = multiprocessing.get_context("spawn")
+            each = stack.enter_context(concurrent.futures.ProcessPoolExecutor(options.jobs, context)).map
+        for dtype in options.dtype:
+            counts, right = collections.Counter(), 0
+            work = functools.partial(check, dtype=dtype, device=options.device, limit=options.samples)
+            for name, result in zip(names, each(work, names)):
+                if result is not None:
+                    counts[result[0]] += 1
+                    right += result[2]
+                    if result[0] != "whole":
+                        print(f"{result[0]:11} {name} ({dtype}): {result[1]}", flush=True)
+            print(
+                f"{dtype}: {', '.join(f'{counts[v]} {v}' for v in reversed(VERDICTS))}; {right} samples right",
+                flush=True,
+            )
+            is_short = dtype == "float32" and not options.names and counts["whole"] < WHOLE_IN_FLOAT32
+            failed |= is_short or counts["wrong"] > 0
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
