@@ -68,7 +68,7 @@ def _linear(node: Node, users: dict[Value, list[Node]], facts: Facts) -> _Linear
         is_row = source is other or other.node["at"][-1:] == primitives.axis_indices(other.shape)[-1:]
         if is_row and facts.is_constant(source) and source.shape[-1:] == (source.size,) == result.shape[-1:]:
             result, bias = added, ops.reshape(source, result.shape[-1:])
-    if len(users[result]) == 1 and users[result][0].outputs and is_fn(users[result][0].output, "cast"):
+    if len(users[result]) == 1 and users[result][0].attrs.get("fn") == "cast":
         result = users[result][0].output
     return _Linear(node, bias, result) if _is_rearranged(result, users) else None
 
