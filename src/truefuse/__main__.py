@@ -1,0 +1,7 @@
+"""`python -m truefuse`."""
+
+import sys
+
+from truefuse.cli import main
+
+sys.exit(main())

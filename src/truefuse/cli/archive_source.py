@@ -1,0 +1,231 @@
+"""A `.pt2` export archive as a model. Its tensors take the names of the nodes that compute them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.passes import move_to_device_pass
+
+from truefuse._Input import Input
+from truefuse.build import pipeline
+from truefuse.build.settings import Settings
+from truefuse.cli import stats
+from truefuse.cli.errors import CommandError, blaming, refuse_placeholder
+from truefuse.cli.files import Tensors
+from truefuse.cli.log import Log
+from truefuse.cli.source import Part, Port, Source, Span, Step, section
+from truefuse.dynamo.partitioning import state_of
+from truefuse.dynamo.program import Program, attribute
+from truefuse.dynamo.reference import TorchReference
+from truefuse.dynamo.signature import TensorPort
+from truefuse.engine import Engine
+from truefuse.engine.atomic import replacing
+from truefuse.frontends.aten import ImportOptions, import_graph
+from truefuse.frontends.aten.meta import dtype_of, from_numpy, to_numpy
+
+_CPU = torch.device("cpu")
+
+
+class ArchiveSource(Source):
+    """An engine keeps no state, so a buffer that the model writes to is one more input."""
+
+    kind, extension = "a PyTorch export archive", ".pt2"
+
+    def __init__(self, path: Path, exported: ExportedProgram, outputs: Sequence[str] | None = None) -> None:
+        self.path, self.exported, self.program = path, exported, Program.of(exported)
+        self.nodes = {node.name: node for node in self.program.gm.graph.nodes}
+        if sizes := [node.name for node in self.program.inputs if isinstance(node.meta.get("val"), torch.SymInt)]:
+            raise CommandError(f"{path} takes the Python integers {sizes}, and the command line feeds only tensors")
+        given = {*self.program.inputs, *state_of(self.program)}
+        names = outputs or dict.fromkeys(node.name for node in self.program.results if _is_tensor(node))
+        fitted = self.program.fitted([None] * len(self.program.inputs)).signature.ports
+        least = {x.name: _smallest(x) for x in fitted if isinstance(x, TensorPort)}
+        self.inputs = [_port(x, least.get(x.name)) for x in self.nodes.values() if x in given and _is_tensor(x)]
+        self.outputs = [_port(self.nodes[name]) for name in names]
+
+    @staticmethod
+    def open(path: Path) -> ArchiveSource:
+        refuse_placeholder(path)
+        if not zipfile.is_zipfile(path):
+            raise CommandError(f"{path} is truncated or is not an archive from torch.export.save")
+        with blaming(f"PyTorch cannot read {path} as an export archive"), open(path, "rb") as file:
+            exported = torch.export.load(file)
+        return ArchiveSource(path, _moved(exported, _CPU))
+
+    def describe(self, show: Sequence[str] = ()) -> Iterator[str]:
+        yield f"==== PyTorch Export Archive ====\nName: {self.path.name}"
+        yield section("Graph Input(s)", self.inputs)
+        yield section("Graph Output(s)", self.outputs)
+        if self.exported.range_constraints:
+            ranges = self.program.ranges.items()
+            yield section("Dynamic Size(s)", [f"{name} from {lo} to {hi}" for name, (lo, hi, _) in ranges])
+        weights = {_port(self.nodes[name]): weight.tensor for name, weight in self.program.weights.items()}
+        rows = [f"{port}\n{to_numpy(x)}" if "weights" in show else port for port, x in weights.items()]
+        yield section("Initializer(s)", rows) if show else f"---- {len(rows)} Initializer(s) ----"
+        calls = [node for node in self.nodes.values() if node.op == "call_function"]
+        yield f"---- {len(calls)} Node(s) ----"
+        for position, node in enumerate(calls if {"layers", "attrs"} & set(show) else ()):
+            reads = stats.braces([str(_port(x)) for x in node.all_input_nodes]).replace("\n", "\n    ")
+            arguments = f"\n    Arguments: {node.args} {node.kwargs or ''}".rstrip() * ("attrs" in show)
+            title = f"Node {position:<4} | {node.name} [Op: {_operator(node)}]"
+            yield f"{title}\n    {reads}\n     -> {{{_port(node)}}}{arguments}"
+
+    def build(self, settings: Settings, spans: Mapping[str, Span], example: Tensors | None, log: Log) -> Engine:
+        here = settings.device == "cuda" and settings.arch is None
+        device = torch.device("cuda", settings.device_index) if here else _CPU
+        program = Program.of(_moved(self.exported, device))
+        program = program.fitted([_example(spans[x.name]) if x.name in spans else None for x in program.inputs])
+        module, options = self._returning_outputs(program), ImportOptions(program.ranges)
+        imported = import_graph(module, program.weights, options)
+        names = {argument.new_contents: f"{argument.name}.updated" for argument in imported.boundary.arguments}
+        names |= {result.index: name for result, name in zip(imported.boundary.results, self._output_names)}
+        renamed = {old: names[position] for position, old in enumerate(imported.graph.output_names)}
+        layouts = {renamed.get(name, name): order for name, order in imported.graph.layouts.items()}
+        graph = dataclasses.replace(imported.graph, output_names=tuple(renamed.values()), layouts=layouts)
+        imported = dataclasses.replace(imported, graph=graph)
+        reference = TorchReference(module, program.weights, imported, device, options)
+        model = pipeline.Model(graph, imported.parameters, reference, [example] if example else [], name=self.path.stem)
+        built = pipeline.build(model, settings)
+        log.verbose(str(built.report))
+        return built.engine
+
+    def reference(self, runner: str, providers: Sequence[str]) -> Callable[[Tensors], Tensors]:
+        if runner != "torch":
+            return super().reference(runner, providers)
+        module = self._returning_outputs(self.program)
+
+        def run(feed: Tensors) -> Tensors:
+            with blaming("PyTorch cannot run the model"), torch.no_grad():
+                results = module(*(self._argument(x, feed) for x in module.graph.find_nodes(op="placeholder")))
+            return dict(zip(self._output_names, map(to_numpy, results)))
+
+        return run
+
+    def steps(self) -> list[Step]:
+        return [
+            Step(f"{x.name} ({_operator(x)})", tuple(dict.fromkeys(_tensors_read(x))), (x.name,)) for x in self._steps
+        ]
+
+    def with_outputs(self, names: Sequence[str]) -> ArchiveSource:
+        return ArchiveSource(self.path, self.exported, names)
+
+    def with_input_shapes(self, shapes: Mapping[str, Any]) -> ArchiveSource:
+        """Its parts are exported again for the shapes that were recorded, so there is nothing to change."""
+        return self
+
+    def record(self, feed: Tensors) -> Tensors:
+        return {**feed, **self.with_outputs([node.name for node in self._steps]).reference("torch", ())(feed)}
+
+    def save_part(self, part: Part, recorded: Tensors, path: Path) -> list[str]:
+        graph, root = fx.Graph(), torch.nn.Module()
+        kept = [self._steps[position] for position in part.steps]
+        read = {name for node in kept for name in _tensors_read(node)}
+        if missing := [name for name in part.cut if name not in recorded]:
+            raise CommandError(f"the model cannot be cut at {missing[0]}, because PyTorch does not run it")
+        # Random numbers would not do for indices and masks.
+        frozen = {name for name in part.cut if recorded[name].dtype.kind in "iub"}
+        inputs = [name for name in (*(port.name for port in self.inputs), *part.cut) if name in read - frozen]
+        copies: dict[str, Any] = {name: graph.placeholder(name) for name in inputs}
+
+        def copy_of(node: fx.Node) -> Any:
+            if node.name in copies:
+                return copies[node.name]
+            if node.op == "call_function" and node.name not in frozen:
+                made = graph.node_copy(node, copy_of)
+                made.meta = {}
+            else:
+                made = (
+                    attribute(self.program.gm, node.target) if node.op == "get_attr" else self._argument(node, recorded)
+                )
+                if isinstance(made, torch.Tensor | torch.nn.Module):
+                    (root.register_buffer if torch.is_tensor(made) else root.add_module)(node.name, made)
+                    made = graph.get_attr(node.name)
+            return copies.setdefault(node.name, made)
+
+        for node in kept:
+            copy_of(node)
+        graph.output(tuple(copies[name] for name in part.outputs))
+        with blaming("PyTorch cannot export this part of the model"), torch.no_grad(), replacing(path) as file:
+            arguments = tuple(self._argument(self.nodes[name], recorded) for name in inputs)
+            torch.export.save(torch.export.export(fx.GraphModule(root, graph), arguments), file)
+        return inputs
+
+    @functools.cached_property
+    def _steps(self) -> list[fx.Node]:
+        return [node for node in self.nodes.values() if node.op == "call_function" and _is_tensor(node)]
+
+    @property
+    def _output_names(self) -> list[str]:
+        return [f"{x.name}.output" if self.nodes[x.name].op == "placeholder" else x.name for x in self.outputs]
+
+    def _argument(self, node: fx.Node, feed: Tensors) -> Any:
+        if node.name in feed:
+            return from_numpy(feed[node.name].copy())
+        return self.program.weights[node.name].tensor.detach() if _is_tensor(node) else node.meta.get("val")
+
+    def _returning_outputs(self, program: Program) -> fx.GraphModule:
+        """The graph, giving a copy of each output that is made before a later node can write to it."""
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
+        graph.graph_copy(program.gm.graph, copies)
+        named, clones = {old.name: new for old, new in copies.items()}, []
+        results = {node.name for node in program.results if isinstance(node, fx.Node)}
+        for port in self.outputs:
+            node, value = named[port.name], named[port.name].meta["val"]
+            with graph.inserting_before(graph._root if node.op == "placeholder" or port.name in results else node.next):
+                clones.append(graph.call_function(torch.ops.aten.clone.default, (node,), _ROW_MAJOR))
+            with value.fake_mode:
+                clones[-1].meta["val"] = value.clone(**_ROW_MAJOR)
+        graph.output(tuple(clones))
+        return fx.GraphModule(program.gm, graph)
+
+
+_ROW_MAJOR: dict[str, Any] = {"memory_format": torch.contiguous_format}
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _tensors_read(node: fx.Node) -> Iterator[str]:
+    """Looks through the nodes that give sizes and tuples, since a model cannot be cut at those."""
+    for given in node.all_input_nodes:
+        yield from [given.name] if _is_tensor(given) else _tensors_read(given)
+
+
+def _operator(node: fx.Node) -> str:
+    return str(node.target) if isinstance(node.target, torch._ops.OperatorBase) else node.target.__name__  # type: ignore[union-attr]
+
+
+def _port(node: fx.Node, smallest: tuple[int, ...] | None = None) -> Port:
+    if not _is_tensor(node):
+        return Port(node.name, None, None)
+    value = node.meta["val"]
+    shape = tuple(int(text) if text.isdigit() else text for text in map(str, value.shape))
+    return Port(node.name, dtype_of(value.dtype).numpy, shape, smallest)
+
+
+def _smallest(port: TensorPort) -> tuple[int, ...]:
+    return tuple(max(port.ranges[axis][0], 1) if axis in port.ranges else n for axis, n in enumerate(port.shape))
+
+
+def _example(span: Span) -> Any:
+    if span.min == span.max:
+        return torch.empty(span.opt, device="meta")
+    return Input(min_shape=span.min, opt_shape=span.opt, max_shape=span.max)
+
+
+def _moved(exported: ExportedProgram, device: torch.device) -> ExportedProgram:
+    values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
+    if all(value.device == device for value in values if isinstance(value, torch.Tensor)):
+        return exported
+    return move_to_device_pass(copy.deepcopy(exported), device)

@@ -1,0 +1,76 @@
+"""An engine file as a model. Opening and describing one runs none of its code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from truefuse.backends import backend_for
+from truefuse.backends.base import Options
+from truefuse.build.retarget import retarget
+from truefuse.build.settings import Settings
+from truefuse.cli.files import Tensors
+from truefuse.cli.log import Log
+from truefuse.cli.source import Port, Source, Span, section
+from truefuse.engine import Engine, file
+from truefuse.engine.shapes import Binding, evaluate
+from truefuse.ir import sym
+
+
+class EngineSource(Source):
+    kind, extension = "an engine", ".engine"
+
+    def __init__(self, path: Path) -> None:
+        plan, weights, metadata, portable = file.read(path)
+        self.path, self.engine = path, Engine(plan, weights, metadata=metadata, portable=portable)
+        self.inputs, self.outputs = (list(map(port_of, each)) for each in (self.engine.inputs, self.engine.outputs))
+
+    def describe(self, show: Sequence[str] = ()) -> Iterator[str]:
+        return describe_engine(self.engine, show)
+
+    def build(self, settings: Settings, spans: Mapping[str, Span], example: Tensors | None, log: Log) -> Engine:
+        """Rebuilds it for another machine. Its shapes and types were fixed by the first build."""
+        if spans or settings.autocast:
+            raise self.cannot("change its shapes or precision: convert the model that it was built from")
+        backend = backend_for(settings.device, arch=settings.arch, device_index=settings.device_index)  # type: ignore[arg-type]
+        options = Options(
+            settings.tf32, settings.effort, settings.timing_repeats, settings.timing_cache, settings.device_index
+        )
+        return retarget(self.engine, backend, options)
+
+
+def port_of(binding: Binding) -> Port:
+    smallest = {var: min(max(int(var.lo), 1), var.hi) for var in sym.variables(*binding.shape)}
+    shape = tuple(size if isinstance(size, int) else str(size) for size in binding.shape)
+    return Port(binding.name, binding.dtype.numpy, shape, evaluate(binding.shape, smallest))  # type: ignore[arg-type]
+
+
+def summary(engine: Engine) -> str:
+    target = f"{engine.target.kind} ({', '.join(dict.fromkeys([engine.target.arch, *engine.target.features]))})"
+    marks = f"{'tuned' if engine.tuned else 'untuned'}, {'verified' if engine.verified else 'unverified'}"
+    weights = sum(engine.plan.weights) / 2**20
+    return f"Target: {target} | {engine.kernel_count} kernels | {weights:.2f} MiB of weights | {marks}"
+
+
+def layers(engine: Engine) -> list[dict[str, object]]:
+    """Each launch, with the model's nodes that it computes."""
+    return [
+        {"Name": engine.plan.kernels[launch.kernel].entry, "Nodes": list(dict.fromkeys(map(str, launch.sources)))}
+        for segment in engine.plan.program.segments()
+        for launch in segment.launches
+    ]
+
+
+def describe_engine(engine: Engine, show: Sequence[str] = ()) -> Iterator[str]:
+    yield f"==== truefuse Engine ====\n{summary(engine)}"
+    yield section("Engine Input(s)", list(map(port_of, engine.inputs)))
+    yield section("Engine Output(s)", list(map(port_of, engine.outputs)))
+    ranges = [f"{x.name} | min={x.min_shape}, opt={x.opt_shape}, max={x.max_shape}" for x in engine.inputs]
+    yield "\n".join(["---- Profile ----", *ranges])
+    rows = [f"Layer {position:<4} | {row['Name']} | {row['Nodes']}" for position, row in enumerate(layers(engine))]
+    yield "\n".join([f"---- {len(rows)} Layer(s) ----", *(rows if "layers" in show else ())])
+    if "attrs" in show:
+        yield f"---- Generated Code ----\n{engine.source}"
+    if "weights" in show and engine.portable:
+        parameters = engine.portable.parameters(engine.weights)
+        yield section("Parameter(s)", [f"{Port(name, x.dtype, x.shape)}\n{x}" for name, x in parameters.items()])

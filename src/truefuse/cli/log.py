@@ -1,0 +1,102 @@
+"""What a command prints, in the line format that Polygraphy's and trtexec's users parse."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import enum
+import re
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from typing import TextIO
+
+# Names come from model files, and must not steer the terminal.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Level(enum.IntEnum):
+    TRACE = -2
+    VERBOSE = -1
+    INFO = 0
+    WARNING = 1
+    ERROR = 2
+    FATAL = 3
+
+
+_TAGS = dict(zip(Level, "XVIWE!"))
+
+
+class Log:
+    """Prints the messages at or above `level`. The reason that a command stopped goes to stderr at any level."""
+
+    def __init__(self, timestamps: bool = False) -> None:
+        self.level, self.timestamps = Level.INFO, timestamps
+        self._file: TextIO | None = None
+        self._depth = 0
+
+    def verbose(self, message: str) -> None:
+        self.write(Level.VERBOSE, message)
+
+    def info(self, message: str) -> None:
+        self.write(Level.INFO, message)
+
+    def warning(self, message: str) -> None:
+        self.write(Level.WARNING, message)
+
+    def verdict(self, passed: bool, message: str) -> None:
+        self.write(Level.INFO if passed else Level.ERROR, message)
+
+    def write(self, level: Level, message: str) -> None:
+        if level >= self.level:
+            prefix = time.strftime("[%m/%d/%Y-%H:%M:%S] ") * self.timestamps + f"[{_TAGS[level]}] "
+            indent = "    " * self._depth
+            self.plain(
+                prefix + indent + message.replace("\n", "\n    " + indent),
+                sys.stderr if level is Level.FATAL else sys.stdout,
+            )
+
+    def plain(self, text: str, stream: TextIO | None = None) -> None:
+        text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+        for destination in filter(None, (stream or sys.stdout, self._file)):
+            encoding = destination.encoding or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding), file=destination, flush=True)
+
+    @contextlib.contextmanager
+    def indented(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[None]:
+        """Inside the block, Python's warnings are printed like any other. The log file is closed after it."""
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: self.warning(str(message))
+            try:
+                yield
+            finally:
+                if self._file:
+                    self._file.close()
+
+    def configure(self, args: argparse.Namespace) -> None:
+        self.level = (
+            Level.FATAL if args.silent else Level(max(min(args.quiet - args.verbose, Level.FATAL), Level.TRACE))
+        )
+        self.timestamps |= "timestamp" in args.log_format
+        if args.log_file:
+            self._file = open(args.log_file, "w", encoding="utf-8")  # noqa: SIM115
+
+
+def add_log_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("logging")
+    group.add_argument("-v", "--verbose", action="count", default=0, help="say more; -vv traces the compiler")
+    group.add_argument("-q", "--quiet", action="count", default=0, help="only warnings; -qq only errors")
+    group.add_argument("--silent", action="store_true", help="print nothing but the reason for stopping")
+    group.add_argument("--log-file", metavar="PATH", help="also write the output here")
+    group.add_argument(
+        "--log-format", nargs="+", default=[], choices=["timestamp", "no-colors"], help="there are never any colours"
+    )

@@ -1,0 +1,258 @@
+"""An ONNX file as a model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import truefuse.onnx
+from truefuse.build.settings import Settings
+from truefuse.cli import stats
+from truefuse.cli.errors import CommandError, blaming
+from truefuse.cli.files import Tensors, as_array
+from truefuse.cli.log import Log
+from truefuse.cli.source import Part, Port, Source, Span, Step, section
+from truefuse.cli.values import Dims
+from truefuse.engine import Engine
+from truefuse.engine.atomic import replacing
+from truefuse.frontends.onnx import walk
+from truefuse.onnx import Model, ShapeRange, TensorInfo
+
+_LARGEST_FILE = 2**31 - 2**20
+"""Protobuf cannot read a message of 2 GiB."""
+
+
+class OnnxSource(Source):
+    kind, extension = "an ONNX model", ".onnx"
+
+    def __init__(self, path: Path, model: Model) -> None:
+        self.path, self.model = path, model
+        self.inputs, self.outputs = list(map(_port, model.inputs)), list(map(_port, model.outputs))
+
+    @staticmethod
+    def open(path: Path, external_data_dir: Path | None) -> OnnxSource:
+        return OnnxSource(path, truefuse.onnx.load(path, external_data_dir=external_data_dir))
+
+    def describe(self, show: Sequence[str] = ()) -> Iterator[str]:
+        proto = self.model.proto
+        opsets = {walk.domain_of(opset.domain): opset.version for opset in proto.opset_import}
+        others = {domain: version for domain, version in opsets.items() if domain}
+        title = f"==== ONNX Model ====\nName: {proto.graph.name} | ONNX Opset: {opsets.get('')}"
+        yield title + f" | Other Opsets: {others}" * bool(others)
+        yield from self._describe_graph(proto.graph, show)
+
+    def build(self, settings: Settings, spans: Mapping[str, Span], example: Tensors | None, log: Log) -> Engine:
+        shapes = {name: ShapeRange(*span) for name, span in spans.items()}
+        built = truefuse.onnx.build(self.model, shapes=shapes, inputs=example, **vars(settings))
+        log.verbose(str(built.report))
+        return built.engine
+
+    def reference(self, runner: str, providers: Sequence[str]) -> Callable[[Tensors], Tensors]:
+        if runner != "onnxrt":
+            return super().reference(runner, providers)
+        with blaming("ONNX Runtime cannot load the model"):
+            session = truefuse.onnx.runtime_session(self.model, providers=list(map(_provider, providers)) or None)
+
+        def run(feed: Tensors) -> Tensors:
+            with blaming("ONNX Runtime cannot run the model"):
+                return _tensors(dict(zip((port.name for port in self.outputs), session.run(None, feed))))
+
+        return run
+
+    def steps(self) -> list[Step]:
+        return [
+            Step(
+                f"{node.name or node.output[0]} ({node.op_type})",
+                tuple(walk.reads(node)),
+                tuple(filter(None, node.output)),
+            )
+            for node in self._nodes
+        ]
+
+    def as_onnx(self, otherwise: str) -> OnnxSource:
+        return self
+
+    def with_outputs(self, names: Sequence[str]) -> OnnxSource:
+        return OnnxSource(self.path, self.model.with_outputs(names))
+
+    def with_port_types(self, inputs: Sequence[np.dtype[Any]], outputs: Sequence[np.dtype[Any]]) -> OnnxSource:
+        model = self.model.copy()
+        graph, renamed, before, after = model.proto.graph, {}, [], []
+        declared = {info.name: info for info in graph.input}
+        for info, dtype in zip([*(declared[port.name] for port in self.inputs), *graph.output], [*inputs, *outputs]):
+            tensor, wanted = info.type.tensor_type, helper.np_dtype_to_tensor_dtype(dtype)
+            if tensor.elem_type != wanted and info.name not in renamed:
+                inner = renamed[info.name] = f"{info.name}/before_cast"
+                if info.name in declared:
+                    before.append(helper.make_node("Cast", [info.name], [inner], to=tensor.elem_type))
+                else:
+                    after.append(helper.make_node("Cast", [inner], [info.name], to=wanted))
+            tensor.elem_type = wanted
+        for node in walk.nested_nodes(graph.node):
+            for names in (node.input, node.output):
+                names[:] = [renamed.get(name, name) for name in names]
+        _replace(graph.node, [*before, *graph.node, *after])
+        _replace(graph.value_info, [info for info in graph.value_info if info.name not in renamed])
+        return OnnxSource(self.path, model)
+
+    def with_input_shapes(self, shapes: Mapping[str, Dims]) -> OnnxSource:
+        """The model with these sizes in its inputs, and in every axis that shares a name with one of them."""
+        model, sizes = self.model.copy(), {}
+        graph = model.proto.graph
+        for info in (info for info in graph.input if info.name in shapes):
+            dims = info.type.tensor_type.shape.dim
+            dims.extend(onnx.TensorShapeProto.Dimension() for _ in shapes[info.name][len(dims) :])
+            for dim, size in zip(dims, shapes[info.name]):
+                if size is not None:
+                    sizes[dim.dim_param], dim.dim_value = size, size
+        for info in (*graph.input, *graph.value_info, *graph.output):
+            for dim in info.type.tensor_type.shape.dim:
+                if dim.dim_param and dim.dim_param in sizes:
+                    dim.dim_value = sizes[dim.dim_param]
+        return OnnxSource(self.path, model)
+
+    def with_inferred_shapes(self) -> OnnxSource:
+        with blaming("ONNX cannot infer the model's shapes"):
+            proto = onnx.shape_inference.infer_shapes(self.model.proto, data_prop=True)
+        return OnnxSource(self.path, dataclasses.replace(self.model, proto=proto))
+
+    def in_float16(self) -> OnnxSource:
+        from onnxruntime.transformers.float16 import convert_float_to_float16
+
+        with blaming("the model cannot be converted to float16"):
+            proto = convert_float_to_float16(self.model.embedded(), keep_io_types=True)
+        # The converter puts its casts last, and ONNX wants producers first.
+        _replace(proto.graph.node, walk.needed_nodes(proto.graph.node, [info.name for info in proto.graph.output]))
+        return OnnxSource(self.path, dataclasses.replace(self.model, proto=proto))
+
+    def save(self, path: Path) -> None:
+        """Writes one file, or for a model that is too large for that, its weights beside it."""
+        untyped = any(port.dtype is None for port in self.outputs)
+        proto = (self.with_inferred_shapes() if untyped else self).model.embedded()
+        if sum(len(tensor.raw_data) for tensor in walk.stored_tensors(proto)) > _LARGEST_FILE:
+            with replacing(path.with_name(f"{path.name}.data")) as file:
+                for tensor in (each for each in walk.stored_tensors(proto) if len(each.raw_data) >= 1024):
+                    start, length = file.tell(), file.write(tensor.raw_data)
+                    onnx.external_data_helper.set_external_data(tensor, f"{path.name}.data", start, length)
+                    tensor.ClearField("raw_data")
+        with replacing(path) as file:
+            file.write(proto.SerializeToString())
+
+    def record(self, feed: Tensors) -> Tensors:
+        everything = self.model.with_outputs(name for step in self.steps() for name in step.writes)
+        with blaming("neither ONNX Runtime nor ONNX's reference can run the model"):
+            return {**feed, **_tensors(truefuse.onnx.reference_outputs(everything, feed))}
+
+    def save_part(self, part: Part, recorded: Tensors, path: Path) -> list[str]:
+        model = self.model.copy()
+        graph, nodes = model.proto.graph, [self._nodes[position] for position in part.steps]
+        read = {*part.outputs, *(name for node in nodes for name in walk.reads(node))}
+
+        def declare(name: str) -> onnx.ValueInfoProto:
+            if name in recorded and (part.cut or name not in self._declared):
+                dtype = helper.np_dtype_to_tensor_dtype(recorded[name].dtype)
+                return helper.make_tensor_value_info(name, dtype, recorded[name].shape)
+            return self._declared.get(name) or onnx.ValueInfoProto(name=name)
+
+        # Random numbers would not do for shapes, indices and masks, nor for what only weights decide.
+        frozen = [x for x in part.cut if x in recorded and (recorded[x].dtype.kind in "iub" or x not in self._varying)]
+        inputs = [name for name in (*(port.name for port in self.inputs), *part.cut) if name in read - set(frozen)]
+        _replace(graph.node, nodes)
+        _replace(graph.input, list(map(declare, inputs)))
+        _replace(graph.output, list(map(declare, part.outputs)))
+        _replace(graph.value_info, [])
+        _replace(graph.initializer, [tensor for tensor in graph.initializer if tensor.name in read])
+        graph.initializer.extend(numpy_helper.from_array(recorded[name], name) for name in frozen)
+        # Before version 4, each initialiser had to be an input as well.
+        model.proto.ir_version = max(model.proto.ir_version, 4)
+        OnnxSource(path, model).save(path)
+        return inputs
+
+    @functools.cached_property
+    def _nodes(self) -> list[onnx.NodeProto]:
+        return walk.needed_nodes(self.model.proto.graph.node, self.model.tensor_names())
+
+    @functools.cached_property
+    def _declared(self) -> dict[str, onnx.ValueInfoProto]:
+        graph = self.model.proto.graph
+        with contextlib.suppress(CommandError):
+            graph = self.with_inferred_shapes().model.proto.graph
+        return {info.name: info for info in (*graph.value_info, *graph.input, *graph.output)}
+
+    @functools.cached_property
+    def _varying(self) -> set[str]:
+        """The tensors that depend on the values of the inputs."""
+        varying = {port.name for port in self.inputs}
+        for node in self._nodes:
+            if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(walk.reads(node)):
+                varying.update(node.output)
+        return varying
+
+    def _describe_graph(self, graph: onnx.GraphProto, show: Sequence[str]) -> Iterator[str]:
+        stored = {x.name: Port(x.name, _dtype(x.data_type), tuple(x.dims)) for x in graph.initializer}
+        ports = {x.name: _port(TensorInfo.of(x)) for x in (*graph.value_info, *graph.input, *graph.output)} | stored
+        yield section("Graph Input(s)", [ports[x.name] for x in graph.input if x.name not in stored])
+        yield section("Graph Output(s)", [ports[x.name] for x in graph.output])
+        if "weights" in show:
+            yield section("Initializer(s)", [f"{stored[x.name]}\n{self.model.array(x)}" for x in graph.initializer])
+        else:
+            yield (
+                section("Initializer(s)", list(stored.values())) if show else f"---- {len(stored)} Initializer(s) ----"
+            )
+        yield f"---- {len(graph.node)} Node(s) ----"
+        for position, node in enumerate(graph.node if {"layers", "attrs"} & set(show) else ()):
+            reads, writes = (stats.braces([str(ports.get(x, x)) for x in each]) for each in (node.input, node.output))
+            lines = [reads, f" -> {writes}"]
+            if "attrs" in show and node.attribute:
+                lines += ["---- Attributes ----", *(f"{a.name} = {self._attribute(a, show)}" for a in node.attribute)]
+            yield f"Node {position:<4} | {node.name} [Op: {node.op_type}]\n" + textwrap.indent("\n".join(lines), "    ")
+
+    def _attribute(self, attribute: onnx.AttributeProto, show: Sequence[str]) -> str:
+        value = helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            return "\n" + textwrap.indent("\n".join(self._describe_graph(value, show)), "    ")
+        if isinstance(value, onnx.TensorProto):
+            port = Port("Tensor", _dtype(value.data_type), tuple(value.dims))
+            return f"{port}\n{self.model.array(value)}" if "weights" in show else str(port)
+        return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _port(info: TensorInfo) -> Port:
+    return Port(info.name, info.dtype, info.shape)
+
+
+def _dtype(element_type: int) -> np.dtype[Any] | None:
+    return TensorInfo.of(helper.make_tensor_value_info("", element_type, None)).dtype
+
+
+def _tensors(results: Mapping[str, Any]) -> Tensors:
+    """Leaves out sequences, maps and strings."""
+    tensors = {}
+    for name, value in results.items():
+        with contextlib.suppress(ValueError):
+            if isinstance(value, np.ndarray | np.generic):
+                tensors[name] = as_array(value)
+    return tensors
+
+
+def _provider(name: str) -> str:
+    import onnxruntime
+
+    available = onnxruntime.get_available_providers()
+    if found := [provider for provider in available if provider.lower().startswith(name.lower())]:
+        return found[0]
+    raise CommandError(f"this ONNX Runtime has no provider {name!r}; it has {', '.join(available)}")
+
+
+def _replace(field: Any, items: Sequence[Any]) -> None:
+    del field[:]
+    field.extend(items)

@@ -1,0 +1,197 @@
+"""A model file of any kind, as the commands see it."""
+
+from __future__ import annotations
+
+import abc
+import argparse
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from truefuse.build.settings import Settings
+from truefuse.cli import stats, values
+from truefuse.cli.errors import CommandError
+from truefuse.cli.files import Tensors
+from truefuse.cli.flags import add_named
+from truefuse.cli.log import Log
+from truefuse.engine import Engine
+from truefuse.engine.file import is_engine
+
+if TYPE_CHECKING:
+    from truefuse.cli.onnx_source import OnnxSource
+
+T = TypeVar("T")
+_KINDS = {".onnx": "onnx", ".engine": "engine", ".plan": "engine", ".trt": "engine", ".pt2": "pt2", ".ep": "pt2"}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. A dynamic axis is its name or None, and `smallest` is the least shape if that is known."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str | None, ...] | None
+    smallest: tuple[int, ...] | None = None
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    def fits(self, shape: Sequence[int | None]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape)
+        return len(shape) == len(self.shape) and all(not isinstance(a, int) or b in (a, None) for a, b in pairs)
+
+    def __str__(self) -> str:
+        known = [f"{label}={x}" for label, x in (("dtype", self.dtype), ("shape", self.shape)) if x is not None]
+        return f"{self.name} [{', '.join(known)}]" if known else self.name
+
+
+class Span(NamedTuple):
+    """The shapes that an engine serves for one input, and the one that it is tuned for."""
+
+    min: tuple[int, ...]
+    opt: tuple[int, ...]
+    max: tuple[int, ...]
+
+
+class Step(NamedTuple):
+    """A node, with the tensors that it reads and writes."""
+
+    title: str
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+
+class Part(NamedTuple):
+    """Some steps of a model, by position. `cut` names what they read from the steps that are left out."""
+
+    steps: tuple[int, ...]
+    cut: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Source(abc.ABC):
+    """A subclass for each kind of file overrides what that kind can do."""
+
+    kind: str
+    extension: str
+    path: Path
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+
+    @abc.abstractmethod
+    def describe(self, show: Sequence[str] = ()) -> Iterator[str]:
+        """Paragraphs for `inspect model`. `show` may hold "layers", "attrs" and "weights"."""
+
+    @abc.abstractmethod
+    def build(self, settings: Settings, spans: Mapping[str, Span], example: Tensors | None, log: Log) -> Engine: ...
+
+    def reference(self, runner: str, providers: Sequence[str]) -> Callable[[Tensors], Tensors]:
+        """The model in the framework that the flag `runner` names."""
+        raise self.cannot(f"run with --{runner}")
+
+    def steps(self) -> list[Step]:
+        """The nodes, in an order that can run."""
+        raise self.cannot("be opened up: use the model that it was built from")
+
+    def with_outputs(self, names: Sequence[str]) -> Source:
+        raise self.cannot("be given other outputs: use the model that it was built from")
+
+    def with_input_shapes(self, shapes: Mapping[str, values.Dims]) -> Source:
+        raise self.cannot("be given other shapes")
+
+    def with_port_types(self, inputs: Sequence[np.dtype[Any]], outputs: Sequence[np.dtype[Any]]) -> Source:
+        raise self.cannot("be given other input and output types")
+
+    def record(self, feed: Tensors) -> Tensors:
+        """The inputs, and every tensor that the steps compute from them."""
+        raise self.cannot("be opened up")
+
+    def save_part(self, part: Part, recorded: Tensors, path: Path) -> list[str]:
+        """Writes `part` as a model of its own, and gives the names of its inputs."""
+        raise self.cannot("be opened up")
+
+    def as_onnx(self, otherwise: str) -> OnnxSource:
+        """This source if it is an ONNX model, and else an error that says it cannot do `otherwise`."""
+        raise self.cannot(otherwise)
+
+    def cannot(self, what: str) -> CommandError:
+        return CommandError(f"{self.path} is {self.kind}, which cannot {what}")
+
+    def for_inputs(self, given: Mapping[str, T], flag: str) -> dict[str, T]:
+        """`given` under the inputs' own names. Wildcards are expanded, and an item with no name is for all the rest."""
+        names = [port.name for port in self.inputs]
+        for pattern in filter(None, given):
+            if not any(values.matches(name, pattern) for name in names):
+                raise CommandError(f"{flag} names {pattern!r}, but the model's inputs are {names}")
+        found = {name: values.lookup(given, name, None) for name in names}  # type: ignore[arg-type]
+        return {name: value for name, value in found.items() if value is not None}
+
+    def shapes_for_inputs(self, given: Mapping[str, Any], flag: str) -> dict[str, Any]:
+        shapes = self.for_inputs(given, flag)
+        for port in self.inputs:
+            if port.name in shapes and not port.fits(shapes[port.name]):
+                raise CommandError(f"{flag} gives the shape {list(shapes[port.name])}, but the input is {port}")
+        return shapes
+
+    def marked(self, wanted: Sequence[str] | None, excluded: Sequence[str] | None) -> Source:
+        """The model with the outputs that flags ask for: names, wildcards or the two words `mark all`."""
+        if not wanted and not excluded:
+            return self
+        own = [port.name for port in self.outputs]
+        inner = list(dict.fromkeys([*(name for step in self.steps() for name in step.writes), *own]))
+
+        def expand(pattern: str) -> list[str]:
+            if pattern in inner or pattern in (port.name for port in self.inputs):
+                return [pattern]
+            if not (found := [name for name in inner if values.matches(name, pattern)]):
+                raise CommandError(f"no tensor matches {pattern!r}; `truefuse inspect model --show layers` lists them")
+            return found
+
+        patterns = ["*"] if list(wanted or ()) == ["mark", "all"] else wanted or own
+        dropped = {name for pattern in excluded or () for name in expand(pattern)}
+        if not (names := [name for pattern in patterns for name in expand(pattern) if name not in dropped]):
+            raise CommandError("every output is excluded")
+        return self.with_outputs(list(dict.fromkeys(names)))
+
+
+def section(title: str, items: Sequence[object]) -> str:
+    return f"---- {len(items)} {title} ----\n{stats.braces(list(map(str, items)))}"
+
+
+def add_model_flags(parser: argparse.ArgumentParser, optional: bool = False, shapes: Sequence[str] = ()) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("model", type=Path, nargs="?" if optional else None, help="an .onnx, .engine or .pt2 file")
+    group.add_argument("--model-type", choices=sorted(set(_KINDS.values())), help="if the extension does not say")
+    group.add_argument(
+        "--external-data-dir", "--load-external-data", "--ext", type=Path, metavar="DIR", help="of an ONNX model"
+    )
+    if shapes:
+        add_named(group, *shapes, parse=values.dims, dest="input_shapes", metavar="NAME:SHAPE", help="as x:[1,3,8,8]")
+
+
+def kind_by_extension(path: Path) -> str | None:
+    return _KINDS.get(path.suffix.lower())
+
+
+def open_source(path: Path, kind: str | None = None, external_data_dir: Path | None = None) -> Source:
+    """Imports only the framework that the file needs."""
+    kind = kind or ("engine" if is_engine(path) else kind_by_extension(path))
+    if kind == "onnx":
+        from truefuse.cli.onnx_source import OnnxSource
+
+        return OnnxSource.open(path, external_data_dir)
+    if kind == "engine":
+        from truefuse.cli.engine_source import EngineSource
+
+        return EngineSource(path)
+    if kind == "pt2":
+        from truefuse.cli.archive_source import ArchiveSource
+
+        return ArchiveSource.open(path)
+    raise CommandError(f"the extension of {path} does not say what it is: give --model-type onnx, engine or pt2")
