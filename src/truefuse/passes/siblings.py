@@ -62,7 +62,11 @@ def _linear(node: Node, users: dict[Value, list[Node]], facts: Facts) -> _Linear
     if facts.is_constant(node.inputs[0]) or sym.hint(node.output.shape[-1]) % _ALIGNED:
         return None
     result, bias = node.output, None
-    if len(users[result]) == 1 and users[result][0].outputs and is_fn(added := users[result][0].output, "add"):
+    if (
+        len(users[result]) == 1
+        and users[result][0].op is Op.ELEMENTWISE
+        and is_fn(added := users[result][0].output, "add")
+    ):
         (other,) = (x for x in added.node.inputs if x is not result)
         source = other.node.inputs[0] if other.node.op is Op.VIEW else other
         is_row = source is other or other.node["at"][-1:] == primitives.axis_indices(other.shape)[-1:]
