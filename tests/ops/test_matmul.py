@@ -20,6 +20,7 @@ CASES = {
         torch.einsum("bij,bjk->kbi", a, b),
         torch.einsum("...j, ...jK", a[:, 0], b),
         torch.einsum("bij,cjk,bij->c", a, b, a),
+        torch.einsum("bii,bji->ij", b[:, :, :4], a),
         torch.einsum("bii->ib", b[:, :, :4]),
         torch.einsum("bij,bjk->ik", a[:1], b),
         torch.einsum("i,j->ji", a[0, 0], b[0, 0]),

@@ -24,7 +24,7 @@ def fractional(x):
 CASES = {
     "max": lambda x: (
         F.max_pool2d(x, 3, 2, 1),
-        F.max_pool2d(x, (2, 3), (2, 1), (1, 0), (1, 2), ceil_mode=True, return_indices=True),
+        F.max_pool2d(x, (3, 2), (2, 1), (1, 0), (1, 2), ceil_mode=True, return_indices=True),
         F.max_pool3d(x, 2, 1, 1, return_indices=True),
     ),
     "average": lambda x: (

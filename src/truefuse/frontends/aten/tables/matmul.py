@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from truefuse import ops
+from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.promotion import Scalar, as_value, result_type
 from truefuse.frontends.aten.registry import Call, converts
 from truefuse.ir import DType, Value
@@ -30,6 +31,8 @@ def addbmm(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> V
 
 @converts("einsum")
 def einsum(equation: str, operands: Sequence[Value], *, path: Sequence[int] | None) -> Value:
+    if len(operands) == 1:
+        raise UnsupportedError("with one operand the result may be a view, which the decomposition keeps track of")
     return ops.einsum(equation, *(ops.cast(x, result_type(*operands)) for x in operands))
 
 
