@@ -21,9 +21,12 @@ def read_size(x: Value, lo: int = 0, hi: float = math.inf, hint: int | None = No
         raise GraphError(f"a size must come from one integer, not from {x}")
     if x.node.op is Op.FULL:
         return int(x.node["value"])
-    symbol = current_tracer().fresh_symbol(lo, hi, hint)
-    emit(Op.READ_SIZE, [primitives.reshape(primitives.cast(x, DType.I64), ())], [], symbol=symbol)
-    return symbol
+    tracer = current_tracer()
+    # One symbol for one number: the host reads it once, and the shapes made from it agree.
+    if (x, lo, hi) not in tracer.sizes_read:
+        tracer.sizes_read[x, lo, hi] = symbol = tracer.fresh_symbol(lo, hi, hint)
+        emit(Op.READ_SIZE, [primitives.reshape(primitives.cast(x, DType.I64), ())], [], symbol=symbol)
+    return tracer.sizes_read[x, lo, hi]
 
 
 def assume_le(a: Size, b: Size, message: str) -> None:

@@ -184,6 +184,7 @@ class Tracer:
         self.seed: Value | None = None
         self.root: Tracer = parent.root if parent else self
         self._known: dict[tuple[Any, ...], Node] = {}
+        self.sizes_read: dict[tuple[Value, int, float], Var] = {}
         self._counts: dict[str, int] = {}
 
     def __enter__(self) -> Tracer:
