@@ -11,7 +11,9 @@ from collections.abc import Sequence
 
 from truefuse import ops
 from truefuse.errors import GraphError
-from truefuse.ir import Shape, Size, Value, sym
+from truefuse.ir import DType, Shape, Size, Value, sym
+
+_LONGEST_FORMULA = 240
 
 
 def common_shape(*shapes: Sequence[Size]) -> Shape:
@@ -54,7 +56,12 @@ def _common_size(a: Size, b: Size) -> Size:
             return size
     if _is_capped(a, b) or _is_capped(b, a):
         return b if _is_capped(a, b) else a
-    return sym.maximum(a, b) * sym.minimum(sym.minimum(a, b), 1)
+    size = sym.maximum(a, b) * sym.minimum(sym.minimum(a, b), 1)
+    if len(repr(size)) <= _LONGEST_FORMULA:
+        return size
+    # A chain of such formulas would double in length at each link, so this one gets a symbol.
+    lo, hi = sym.bounds(size)
+    return ops.read_size(ops.full((), size, DType.I64), int(lo), hi, sym.hint(size))
 
 
 def _is_capped(size: Size, full: Size) -> bool:

@@ -82,8 +82,9 @@ converts_directly(
 def power(cx: Context, x: Value, y: Value) -> Value:
     known = cx.known(y)
     x, y = together(x, y)
-    if known is not None and known.size == 1 and (x.dtype.is_float or (not y.dtype.is_float and known.item() >= 0)):
-        return ops.power(x, known.item())
+    exponent = known.item() if known is not None and known.size == 1 else None
+    if exponent is not None and (x.dtype.is_float or exponent in range(64)):
+        return ops.power(x, exponent)
     if x.dtype.is_float or y.dtype.is_float:
         real = x.dtype.wide if x.dtype.is_float and y.dtype is not DType.F64 else DType.F64
         return ops.cast(ops.power(ops.cast(x, real), ops.cast(y, real)), x.dtype)

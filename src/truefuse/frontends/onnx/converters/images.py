@@ -159,18 +159,8 @@ def roi_align(
 
 @converts("MaxRoiPool")
 def max_roi_pool(_: Context, x: Value, rois: Value, pooled_shape: Ints, spatial_scale: float) -> Value:
-    rois = ops.expand_dims(ops.widen(ops.coerce(rois, (rois.shape[0], 5))), range(1, 6))
-    scaled = rois * spatial_scale
-    corners = ops.trunc(scaled + ops.where(scaled < 0, ops.full((), -0.5, scaled.dtype), 0.5))
-    frame, inside = (*pooled_shape, *x.shape[2:]), ops.full((), True, DType.BOOL)
-    for axis, bins in enumerate(pooled_shape):
-        start, end = ops.select(corners, -1, 2 - axis), ops.select(corners, -1, 4 - axis)
-        width = ops.maximum(end - start + 1, 1) / bins
-        place, pixel = (ops.cast(ops.positions(frame, a), width.dtype) for a in (axis, 2 + axis))
-        inside = inside & (pixel >= ops.floor(place * width) + start) & (pixel < ops.ceil((place + 1) * width) + start)
-    image = ops.take(x, ops.cast(ops.reshape(ops.select(rois, -1, 0), (-1,)), DType.I64), negative=False)
-    best = ops.max(ops.where(inside, ops.expand_dims(image, (2, 3)), -math.inf), (4, 5))
-    return ops.where(ops.any(inside, (4, 5)), best, 0)
+    images, boxes = ops.split(ops.coerce(rois, (rois.shape[0], 5)), [1, 4], 1)
+    return ops.roi_pool(x, boxes, ops.cast(ops.squeeze(images, 1), DType.I32), pooled_shape, spatial_scale)
 
 
 @converts("NonMaxSuppression")
