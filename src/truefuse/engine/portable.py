@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -83,20 +84,23 @@ def _undo(node: Node, result: np.ndarray) -> list[np.ndarray]:
         return [result.transpose(np.argsort(node["perm"]))]
     if node.op is Op.VIEW:
         flat = np.empty(sym.hint(operand.size) + 1, result.dtype)
-        flat[_positions(node["at"], result.shape, _shape(operand))] = result
+        flat[np.broadcast_to(_positions(node["at"], result.shape, _shape(operand)), result.shape)] = result
         result = flat[:-1]
     return [result.reshape(_shape(operand)).astype(operand.dtype.numpy, copy=False)]
 
 
 @functools.lru_cache(maxsize=1024)
 def _reads_everything(at: Shape, shape: tuple[int, ...], source: tuple[int, ...]) -> bool:
-    seen = np.zeros(sym.hint(sym.product(source)) + 1, bool)
+    # Axes that share no index, as under padding, are settled one by one, with no array as large as the weight.
+    if len(at) > 1 and sum(len(sym.variables(part)) for part in at) == len(sym.variables(*at)):
+        return all(_reads_everything((part,), shape, (size,)) for part, size in zip(at, source))
+    seen = np.zeros(math.prod(source) + 1, bool)
     seen[_positions(at, shape, source)] = True
     return bool(seen[:-1].all())
 
 
 def _positions(at: Shape, shape: tuple[int, ...], source: tuple[int, ...]) -> np.ndarray:
-    """The flat position that each element of a view reads, or -1 where that is outside its source."""
+    """The flat position that each element of a view reads, or -1 where that is outside its source. It broadcasts."""
     grids = {
         var: grid for var, grid in zip(axis_indices(shape), np.indices(shape, sparse=True)) if isinstance(var, Var)
     }
@@ -104,4 +108,4 @@ def _positions(at: Shape, shape: tuple[int, ...], source: tuple[int, ...]) -> np
     for part, size in zip(at, source):
         index = sym.evaluate(part, grids)
         flat, inside = flat * size + index, inside & (index >= 0) & (index < size)
-    return np.broadcast_to(np.where(inside, flat, -1), shape)
+    return np.where(inside, flat, -1)
