@@ -34,6 +34,12 @@ def test_roi_align(samples):
     assert_matches_at_other_sizes(program, regions(), regions(8, 6))
 
 
+def test_roi_pool():
+    assert_matches_eager(
+        lambda x, rois: (vision.roi_pool(x, rois, (2, 3)), vision.roi_pool(x, rois, 3, 1.5)), regions(9)
+    )
+
+
 def test_nms():
     def program(boxes, scores):
         return vision.nms(boxes, scores, 0.1), vision.nms(boxes, scores, 0.5)

@@ -29,6 +29,7 @@ CASES = {
     "contractions": lambda a, b: (
         torch.tensordot(a, b, ([0, 2], [0, 1])),
         F.bilinear(a, a.cos(), b.mT[:2, :4], b[0, 0, :2]),
+        torch._trilinear(a[0], b.mT[:2, :4], a[1], [1, 3], [0], [1, 2], [2, 3]),
         torch.linalg.cross(a[:, 0, :3], b[:1, 0, :3]),
         torch.outer(a[0, 0], b[0, 0]),
     ),

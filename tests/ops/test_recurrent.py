@@ -33,6 +33,15 @@ def test_cells(cell):
     assert_matches_eager(cell(3, 4), (draw(2, 3), (h, h.cos()) if cell is nn.LSTMCell else h))
 
 
+@pytest.mark.gpu
+def test_fused_cells():
+    def program(a, b, h):
+        lstm = torch.ops.aten._thnn_fused_lstm_cell(a, b, h[:, :3], a[0], b[1])
+        return lstm[:2], torch.ops.aten._thnn_fused_gru_cell(a, b, h)[0]
+
+    assert_matches_eager(program, (draw(2, 12), draw(2, 12).cos(), draw(2, 4)), "cuda")
+
+
 def test_compiled(device):
     class Both(nn.Module):
         def __init__(self):

@@ -10,13 +10,13 @@ from truefuse.errors import GraphError
 from truefuse.ir import DType, Size, Value, control, primitives, sym
 from truefuse.ops import reduction
 from truefuse.ops.creation import cast, full, positions, widen
-from truefuse.ops.elementwise import ceil, maximum, minimum, not_equal, where
+from truefuse.ops.elementwise import ceil, clip, floor, maximum, minimum, not_equal, trunc, where
 from truefuse.ops.indexing import checked_index, gather, nonzero
-from truefuse.ops.sampling import linear_taps, weighted_corners, weighted_sum
+from truefuse.ops.sampling import as_index, linear_taps, weighted_corners, weighted_sum
 from truefuse.ops.shape import broadcast_to, coerce, expand_dims, reshape, select, stack
 from truefuse.ops.sorting import pick
 
-__all__ = ["nms", "roi_align"]
+__all__ = ["nms", "roi_align", "roi_pool"]
 
 
 def roi_align(
@@ -44,22 +44,35 @@ def roi_align(
         width = (end - start if aligned else maximum(end - start, 1)) / bins
         across = full((), samples, real) if samples > 0 else ceil(width)
         most = samples if samples > 0 else _greatest(cast(maximum(across, 1), DType.I64), hint=2)
-        frame: list[Size] = [1] * 6
-        frame[2 + axis], frame[4 + axis] = bins, most
-        place, sample = (cast(positions(frame, a), real) for a in (2 + axis, 4 + axis))
+        place, sample = _counting(bins, 2 + axis, real), _counting(most, 4 + axis, real)
         at = start + place * width + (sample + 0.5) * width / across
         inside = (at >= -1) & (at <= size) & (sample < across)
         inner = linear_taps(where(inside, minimum(maximum(at, 0), size - 1), 0), size)
         taps.append([(where(inside, index, -1), weight) for index, weight in inner])
         counts.append(maximum(across, 1))
         used = used & (sample < counts[-1])
-    image = reshape(checked_index(images, x.shape[0], negative=False), (count, 1, 1, 1, 1, 1))
-    lead = [image, positions((x.shape[1], 1, 1, 1, 1), 0)]
+    lead = _planes(x, images)
     if mode == "max":
         greatest = functools.reduce(maximum, weighted_corners(x, lead, taps))
         return cast(reduction.max(where(used, greatest, -math.inf), (4, 5)), x.dtype)
     means = reduction.sum(weighted_sum(x, lead, taps), (4, 5), keepdims=True) / (counts[0] * counts[1])
     return cast(reshape(means, means.shape[:4]), x.dtype)
+
+
+def roi_pool(x: Value, boxes: Value, images: Value, sizes: Sequence[Size], scale: float = 1.0) -> Value:
+    """Like `roi_align`, but boxes snap to pixels and each bin gives its maximum, or 0 if it has no pixels."""
+    scaled = reshape(widen(boxes) * scale, (boxes.shape[0], 1, 1, 1, 1, 1, 4))
+    corners = trunc(where(scaled < 0, scaled - 0.5, scaled + 0.5))
+    pixels, filled = [], full((), True, DType.BOOL)
+    for axis, (size, bins) in enumerate(zip(x.shape[2:], sizes, strict=True)):
+        start, end = select(corners, -1, 1 - axis), select(corners, -1, 3 - axis)
+        width, place = maximum(end - start + 1, 1) / bins, _counting(bins, 2 + axis, scaled.dtype)
+        edges = floor(place * width), ceil((place + 1) * width)
+        first, stop = (as_index(clip(edge + start, 0, size), size) for edge in edges)
+        longest = _greatest(maximum(stop - first, 1), sym.bounds(size)[1], hint=2)
+        pixels.append(minimum(first + _counting(longest, 4 + axis, first.dtype), stop - 1))
+        filled = filled & (first < stop)
+    return reduction.max(where(filled, gather(x, [*_planes(x, images), *pixels]), 0), (4, 5))
 
 
 def nms(
@@ -97,6 +110,16 @@ def nms(
     found = nonzero(kept)
     columns = [select(found, 1, axis) for axis in range(scores.ndim)]
     return stack([*columns[:-1], gather(order, columns)], 1)
+
+
+def _counting(count: Size, axis: int, dtype: DType) -> Value:
+    """0, 1, 2, ... along one axis of [box, channel, bin row, bin column, sample row, sample column]."""
+    return cast(positions((count, *[1] * (5 - axis)), 0), dtype)
+
+
+def _planes(x: Value, images: Value) -> list[Value]:
+    image = checked_index(images, x.shape[0], negative=False)
+    return [expand_dims(image, range(1, 6)), _counting(x.shape[1], 1, DType.I64)]
 
 
 def _greatest(counts: Value, hi: float = math.inf, hint: int | None = None) -> Size:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from truefuse.ir import Value, primitives
+from truefuse.ir import Value
 from truefuse.ops import reduction
+from truefuse.ops.arithmetic import power
 from truefuse.ops.creation import cast, widen
-from truefuse.ops.elementwise import rsqrt
+from truefuse.ops.elementwise import abs, maximum, not_equal, rsqrt
 from truefuse.ops.shape import coerce, pad, reshape, view
 
 __all__ = [
@@ -20,12 +22,25 @@ __all__ = [
     "per_channel",
     "rms_norm",
     "split_groups",
+    "vector_norm",
 ]
 
 
 def per_channel(x: Value, ndim: int) -> Value:
     """The vector `x`, shaped to broadcast along axis 1 of a tensor with `ndim` axes."""
     return reshape(x, (x.size, *[1] * (ndim - 2)))
+
+
+def vector_norm(x: Value, order: float, axes: int | Sequence[int] | None = None, keepdims: bool = False) -> Value:
+    """As `numpy.linalg.vector_norm`."""
+    size = abs(widen(x))
+    if order == 0:
+        result = reduction.sum(cast(not_equal(size, 0), size.dtype), axes, keepdims)
+    elif math.isinf(order):
+        result = maximum((reduction.max if order > 0 else reduction.min)(size, axes, keepdims), 0)
+    else:
+        result = power(reduction.sum(power(size, order), axes, keepdims), 1 / order)
+    return cast(result, x.dtype)
 
 
 def moments(x: Value, axes: int | Sequence[int], eps: float) -> tuple[Value, Value]:
@@ -80,7 +95,7 @@ def local_response_norm(x: Value, before: int, after: int, alpha: float, beta: f
     wide = widen(x)
     squares = pad(wide * wide, [(before, after) if axis == 1 else (0, 0) for axis in range(x.ndim)])
     near = view(squares, (*x.shape, before + after + 1), lambda n, c, *rest: (n, c + rest[-1], *rest[:-1]))
-    return cast(wide / primitives.elementwise("pow", reduction.mean(near, -1) * alpha + k, beta), x.dtype)
+    return cast(wide / power(reduction.mean(near, -1) * alpha + k, beta), x.dtype)
 
 
 def _channel_vectors(x: Value, *vectors: Value | None) -> list[Value | None]:

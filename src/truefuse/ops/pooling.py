@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from truefuse.ir import DType, Shape, Size, Value, primitives, sym
 from truefuse.ops import reduction
 from truefuse.ops.creation import cast, iota, positions, widen, zeros
-from truefuse.ops.elementwise import abs, equal, isnan, sqrt, where
+from truefuse.ops.elementwise import equal, isnan, where
 from truefuse.ops.indexing import gather, put_along_axis
+from truefuse.ops.norm import vector_norm
 from truefuse.ops.shape import expand_dims, reshape, view
 from truefuse.ops.window import Padding, Steps, Window, geometry, slide
 
@@ -74,10 +75,7 @@ def lp_pool(
     ceil_mode: bool = False,
 ) -> Value:
     """The p-norm of each window."""
-    wide = widen(x)
-    powers = wide * wide if p == 2 else primitives.elementwise("pow", abs(wide), p)
-    sums = avg_pool(powers, kernel, stride, padding, dilation, ceil_mode, divisor=1)
-    return cast(sqrt(sums) if p == 2 else primitives.elementwise("pow", sums, 1 / p), x.dtype)
+    return vector_norm(slide(x, geometry(kernel, stride, padding, dilation), 0, ceil_mode), p, range(-len(kernel), 0))
 
 
 def adaptive_avg_pool(x: Value, sizes: Sequence[Size]) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from truefuse import ops
 from truefuse.errors import UnsupportedError
@@ -48,6 +49,14 @@ def tensordot(a: Value, b: Value, axes_a: Sequence[int], axes_b: Sequence[int]) 
 def bilinear(a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
     product = ops.einsum("...i,oij,...j->...o", a, weight, b)
     return product if bias is None else product + bias
+
+
+@converts("_trilinear")
+def trilinear(a: Value, b: Value, c: Value, *axes: Any) -> Value:
+    """What `bilinear` decomposes to. Each operand comes with the axes that it lacks; then come those to sum over."""
+    ndim = a.ndim + len(axes[0])
+    *present, kept = ([i for i in range(ndim) if i not in ops.normalize_axes(gone, ndim)] for gone in axes[:4])
+    return ops.contract([(x, [*labels]) for x, labels in zip((a, b, c), present)], kept)
 
 
 @converts("linalg_cross")

@@ -68,5 +68,26 @@ def mkldnn_layer(x: Value, *arguments: Any) -> list[Value | None]:
     return [output, *(ops.reshape(new, old.shape) for new, old in zip(final, (h, c))), None]
 
 
+# On a GPU, the cells decompose to two matrix products and one of these.
+@converts("_thnn_fused_lstm_cell")
+def fused_lstm_cell(fed: Value, recalled: Value, c: Value, *biases: Value | None) -> list[Value | None]:
+    i, f, g, o = (a + b for a, b in zip(*_gates(fed, recalled, biases, 4)))
+    kept = ops.sigmoid(f) * ops.widen(c) + ops.sigmoid(i) * ops.tanh(g)
+    return [ops.cast(ops.sigmoid(o) * ops.tanh(kept), c.dtype), ops.cast(kept, c.dtype), None]
+
+
+@converts("_thnn_fused_gru_cell")
+def fused_gru_cell(fed: Value, recalled: Value, h: Value, *biases: Value | None) -> list[Value | None]:
+    new, old = _gates(fed, recalled, biases, 3)
+    reset, update = (ops.sigmoid(a + b) for a, b in zip(new[:2], old))
+    candidate = ops.tanh(new[2] + reset * old[2])
+    return [ops.cast(candidate + update * (ops.widen(h) - candidate), h.dtype), None]
+
+
+def _gates(fed: Value, recalled: Value, biases: Sequence[Value | None], count: int) -> list[list[Value]]:
+    sums = (ops.widen(x) if b is None else ops.widen(x) + ops.widen(b) for x, b in zip((fed, recalled), biases))
+    return [ops.split(x, [x.shape[-1] // count] * count, -1) for x in sums]
+
+
 def _parts(state: Value | Sequence[Value]) -> Sequence[Value]:
     return [state] if isinstance(state, Value) else state

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -131,13 +130,7 @@ _spread("std", ops.sqrt)
 def vector_norm(
     x: Value, order: float | None, dims: Dims = None, keepdim: bool = False, *, call: Call, dtype: DType | None = None
 ) -> Value:
-    size, axes, order = ops.abs(ops.cast(x, call.dtype().wide)), _axes(x, dims), 2 if order is None else order
-    if order == 0:
-        result = ops.sum(ops.cast(ops.not_equal(size, 0), size.dtype), axes, keepdim)
-    elif math.isinf(order):
-        result = ops.maximum((ops.max if order > 0 else ops.min)(size, axes, keepdim), 0)
-    else:
-        result = ops.power(ops.sum(ops.power(size, order), axes, keepdim), 1 / order)
+    result = ops.vector_norm(ops.cast(x, call.dtype().wide), 2 if order is None else order, _axes(x, dims), keepdim)
     return ops.cast(result, call.dtype())
 
 

@@ -80,8 +80,12 @@ def upsample_bicubic_antialiased(x: Value, _sizes: Any, align_corners: bool, *gi
 
 @converts("torchvision.roi_align")
 def roi_align(x: Value, rois: Value, scale: float, height: Size, width: Size, samples: int, aligned: bool) -> Value:
-    images = ops.cast(ops.select(rois, 1, 0), DType.I32)
-    return ops.roi_align(x, ops.narrow(rois, 1, 1, 4), images, (height, width), scale, samples, aligned)
+    return ops.roi_align(x, *_boxes_and_images(rois), (height, width), scale, samples, aligned)
+
+
+@converts("torchvision.roi_pool")
+def roi_pool(x: Value, rois: Value, scale: float, height: Size, width: Size) -> tuple[Value, None]:
+    return ops.roi_pool(x, *_boxes_and_images(rois), (height, width), scale), None
 
 
 @converts("torchvision.nms")
@@ -100,6 +104,10 @@ def deform_conv(x: Value, weight: Value, offset: Value, mask: Value, bias: Value
     return ops.deform_conv(
         x, weight, offset, mask if use_mask else None, bias, stride, padding, dilation, groups, offset_groups
     )
+
+
+def _boxes_and_images(rois: Value) -> tuple[Value, Value]:
+    return ops.narrow(rois, 1, 1, 4), ops.cast(ops.select(rois, 1, 0), DType.I32)
 
 
 def _target(x: Value, given: Sequence[Any], call: Call) -> tuple[list[Size], list[Any]]:
