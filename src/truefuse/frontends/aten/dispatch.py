@@ -48,7 +48,13 @@ class Dispatcher:
         # What a recording holds has been through autocast already.
         if self.autocast and not self.within and decomposition.has_autocast_rule(op, self.autocast):
             return self.settle(self._replay(op, op, bound, self.autocast), metas)
-        return self.settle(self._compute(op, bound, metas), metas)
+        try:
+            return self.settle(self._compute(op, bound, metas), metas)
+        except GraphError:
+            if not (self.autocast and schema.is_composite(op)):
+                raise
+        # Autocast has changed the dtypes of the operators that this one calls.
+        return self.settle(self._decompose(op, bound), metas)
 
     def adopt(self, op: OpOverload, args: Sequence[Any], kwargs: Bound, results: Any, metas: Any) -> Any:
         """Gives the results of a user's converter the place in memory that `op` gives its own."""
@@ -96,8 +102,7 @@ class Dispatcher:
                 return value
             if all(have == want or not sym.is_static(have - want) for have, want in zip(value.shape, shape)):
                 return ops.coerce(value, shape)
-        problem = UnsupportedError if self.autocast else GraphError
-        raise problem(f"the converter gave {value} where PyTorch gives {dtype_of(meta.dtype)}{list(meta.shape)}")
+        raise GraphError(f"the converter gave {value} where PyTorch gives {dtype_of(meta.dtype)}{list(meta.shape)}")
 
     def operand(self, argument: Any, is_size: bool = False) -> Any:
         """An argument as converters take it."""

@@ -36,9 +36,12 @@ def program_weights(program: ExportedProgram) -> dict[str, Weight]:
 def program_ranges(program: ExportedProgram) -> dict[str, Range]:
     """The ranges that the program was exported for, by the names of their symbols."""
     ranges: dict[str, Range] = {}
+    traced = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    plain = {str(size) for x in traced if isinstance(x, torch.Tensor) for size in x.shape}
     for symbol, span in program.range_constraints.items():
         if symbol.is_Symbol and symbol.name.startswith("s") and span.lower >= 0:
             hi = int(span.upper) if span.upper < 2**62 else math.inf
-            # An automatic dimension is traced as 2 or more, yet export accepts 1 for it.
-            ranges[symbol.name] = (1 if (span.lower, hi) == (2, math.inf) else int(span.lower), hi, None)
+            # For an automatic dimension and for the root of derived ones, export records 2 where the user allowed 1.
+            is_rounded_up = span.lower == 2 and (math.isinf(hi) or symbol.name not in plain)
+            ranges[symbol.name] = (1 if is_rounded_up else int(span.lower), hi, None)
     return ranges

@@ -51,7 +51,13 @@ def _part_by_part(name: str, data: Sequence[int] = (0,)) -> None:
     with_complex(name)(converter)
 
 
-for _name in ["alias", "detach", "lift_fresh", "view.default", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten.using_ints", "unflatten.int", "unsqueeze", "squeeze", "permute", "transpose.int", "t", "mT", "numpy_T", "movedim", "expand", "expand_as", "slice.Tensor", "select.int", "narrow", "split.Tensor", "split_with_sizes", "chunk", "unbind.int", "diagonal.default", "unfold", "cat", "stack", "repeat", "flip", "roll", "tril", "triu", "index.Tensor", "index_select", "gather", "neg", "sum", "mean", "cumsum", "prims.broadcast_in_dim"]:
+_LINEAR = """
+    alias detach lift_fresh view.default reshape _unsafe_view view_as reshape_as flatten.using_ints unflatten.int
+    unsqueeze squeeze permute transpose.int t mT numpy_T movedim expand expand_as slice.Tensor select.int narrow
+    split.Tensor split_with_sizes chunk unbind.int diagonal.default unfold cat stack repeat flip roll tril triu
+    index.Tensor index_select gather neg sum mean cumsum prims.broadcast_in_dim
+"""
+for _name in _LINEAR.split():
     _part_by_part(_name)
 for _name in ("slice_scatter", "select_scatter", "copy", "fill"):
     _part_by_part(_name, (0, 1))

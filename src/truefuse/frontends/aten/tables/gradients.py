@@ -1,4 +1,4 @@
-"""The backward operators of the Core ATen set that PyTorch cannot decompose. Models that explain themselves use them."""
+"""The backward operators of the Core ATen set that PyTorch cannot decompose."""
 
 from __future__ import annotations
 
