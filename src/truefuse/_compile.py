@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 from torch.export import ExportedProgram
 
 from truefuse.dynamo._compiler import compile_exported
+from truefuse.dynamo._exporter import load, save
+from truefuse.dynamo._serializer import convert_exported_program_to_serialized_trt_engine
 from truefuse.dynamo._settings import CompilationSettings
 from truefuse.dynamo._tracer import Arguments, export, weights_of
 
-__all__ = ["compile"]
+__all__ = ["compile", "convert_method_to_trt_engine", "load", "save"]
 
 _LEGACY = ("ts", "torchscript", "fx")
 
@@ -44,6 +47,32 @@ def compile(
     arguments, strict = Arguments.given(inputs, arg_inputs, kwarg_inputs), settings.pop("strict", False)
     parsed = CompilationSettings.parse(settings)
     return compile_exported(_exported(module, arguments, parsed.device, strict), arguments, parsed)
+
+
+def convert_method_to_trt_engine(
+    module: Any,
+    method_name: str = "forward",
+    inputs: Any = None,
+    arg_inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    ir: str = "default",
+    enabled_precisions: Collection[Any] | None = None,
+    **settings: Any,
+) -> bytes:
+    """Compiles a method of `module` whole, into the bytes that `truefuse.Engine.load` takes."""
+    if not isinstance(method_name, str):
+        raise TypeError("the second argument is the name of a method; pass the inputs as inputs=[...]")
+    _check_ir(ir)
+    if enabled_precisions is not None:
+        settings["enabled_precisions"] = enabled_precisions
+    if method_name != "forward":
+        module = copy.copy(module)
+        module.forward = getattr(module, method_name)
+    arguments = Arguments.given(inputs, arg_inputs, kwarg_inputs)
+    exported = _exported(module, arguments, settings.get("device"), settings.pop("strict", False))
+    return convert_exported_program_to_serialized_trt_engine(
+        exported, arguments.args, kwarg_inputs=arguments.kwargs, **settings
+    )
 
 
 def _check_ir(ir: str) -> None:

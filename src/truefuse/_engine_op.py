@@ -1,1 +1,31 @@
-"""The PyTorch operator that stands for an engine in an exported program."""
+"""The PyTorch operators that stand for an engine in an exported program.
+
+Saved archives name them, so their schemas are fixed. This module loads whenever torch does, and so imports the rest
+only when one is used.
+"""
+
+from typing import Any
+
+import torch
+
+_library = torch.library.Library("truefuse", "DEF")
+_library.define("execute_engine(Tensor engine, str outline, SymInt[] sizes, Tensor[] tensors) -> Tensor[]")
+_library.define("execute_engine_(Tensor engine, str outline, SymInt[] sizes, Tensor(a!)[] tensors) -> Tensor[]")
+
+
+def _run(*arguments: Any) -> list[torch.Tensor]:
+    from truefuse.dynamo.runtime.operator import run
+
+    return run(*arguments)
+
+
+def _fake(engine: torch.Tensor, outline: str, sizes: list[Any], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    from truefuse.dynamo.outline import fake_results
+
+    return fake_results(outline, sizes, tensors)
+
+
+for _name in ("execute_engine", "execute_engine_"):
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"truefuse::{_name}", _fake, lib=_library)

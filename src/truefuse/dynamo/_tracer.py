@@ -49,6 +49,9 @@ class Arguments:
         """A list or tuple holds the positional arguments, and anything else is the only one."""
         return Arguments(tuple(call) if type(call) in (list, tuple) else (call,), {})
 
+    def examples(self, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return pytree.tree_map(lambda leaf: example_of(leaf, device), (self.args, self.kwargs))
+
     def device(self, setting: Any, weights: Iterable[Any]) -> torch.device:
         """The device that is named, or else that of the example tensors, or of the weights, or the current one."""
         if setting is None:
@@ -75,12 +78,16 @@ def trace(
     return export(mod, arguments, device, strict=kwargs.get("strict", False))
 
 
-def export(module: torch.nn.Module, arguments: Arguments, device: torch.device, **options: Any) -> ExportedProgram:
-    """Leaves of `arguments` may also be `Varying`."""
+def export(
+    module: torch.nn.Module, arguments: Arguments, device: torch.device | None, **options: Any
+) -> ExportedProgram:
+    """Leaves of `arguments` may also be `Varying`. Without a `device`, everything stays where it is."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"truefuse compiles a torch.nn.Module or an ExportedProgram, not {type(module).__name__}")
+    if isinstance(module, torch.jit.ScriptModule):
+        return _from_script(module, arguments, device)
     devices = {weight.device for weight in weights_of(module)}
-    if devices and device not in devices:
+    if device and devices and device not in devices:
         module = copy.deepcopy(module).to(device)
     leaves, structure = pytree.tree_flatten((arguments.args, arguments.kwargs))
     shared: dict[str, Any] = {}
@@ -116,13 +123,19 @@ def version(part: Any) -> Any:
     return (part.data_ptr(), part.is_inference() or part._version) if isinstance(part, torch.Tensor) else None
 
 
-def _varying(leaf: Any, device: torch.device, shared: dict[str, Any]) -> Varying:
+def _varying(leaf: Any, device: torch.device | None, shared: dict[str, Any]) -> Varying:
     if not isinstance(leaf, Input):
         return leaf if isinstance(leaf, Varying) else Varying(leaf, None)
     least, typical, most = leaf.ranges
     dims = {axis: _dim(leaf, axis, shared) for axis in range(len(least)) if least[axis] != most[axis]}
     # Export fixes any size that it sees as 0 or 1.
     return Varying(leaf.sample([max(n, 2) if axis in dims else n for axis, n in enumerate(typical)], device), dims)
+
+
+def _from_script(module: torch.jit.ScriptModule, arguments: Arguments, device: Any) -> ExportedProgram:
+    from torch._export.converter import TS2EPConverter
+
+    return TS2EPConverter(module, *arguments.examples(device)).convert()
 
 
 def _apart(values: list[Any]) -> list[Any]:

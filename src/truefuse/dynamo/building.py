@@ -13,6 +13,7 @@ from truefuse.build.pipeline import Model, build
 from truefuse.dynamo import debug
 from truefuse.dynamo._settings import CompilationSettings
 from truefuse.dynamo._tracer import Arguments, example_of
+from truefuse.dynamo.outline import outline
 from truefuse.dynamo.partitioning import Block, state_of
 from truefuse.dynamo.program import Program
 from truefuse.dynamo.reference import TorchReference
@@ -79,7 +80,8 @@ class Builder:
             )
         except VerificationError as error:
             raise WrongEngine(error, block) from None
-        module = TorchTensorRTModule(built.engine, imported.boundary, built.report.engines[0], self.settings)
+        traced = outline(imported.boundary, inputs, block.outputs, self.program.ranges, self.device)
+        module = TorchTensorRTModule(built.engine, imported.boundary, traced, built.report.engines[0], self.settings)
         if debugger := debug.ACTIVE.get():
             debugger.record(module, examples[0])
         module.settle()

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from truefuse.build.report import Report
-from truefuse.dynamo.partitioning import Block, copy_into, state_of
+from truefuse.dynamo.partitioning import Block, state_of
 from truefuse.dynamo.program import Program, attribute
 from truefuse.dynamo.runtime import TorchTensorRTModule
 from truefuse.dynamo.runtime._TorchTensorRTModule import call_directly
@@ -36,6 +36,8 @@ class CompiledModule(fx.GraphModule):
     def of(attributes: Mapping[str, Any], graph: fx.Graph, signature: Signature, split: Report) -> CompiledModule:
         module = CompiledModule({**attributes, "_signature": signature}, graph, "CompiledModule")
         module._signature, module._split = signature, split
+        for child in module.engines.values():
+            child.split = split
         return module.eval()
 
     @property
@@ -49,8 +51,8 @@ class CompiledModule(fx.GraphModule):
     @property
     def written(self) -> set[str]:
         """The names of the buffers and arguments that calls write to."""
-        written = []
-        for call in self.graph.find_nodes(op="call_module", sort=False):
+        written: list[Any] = list(state_of(self))
+        for call in (node for node in self.graph.nodes if node.op == "call_module"):
             child = attribute(self, call.target)
             if isinstance(child, TorchTensorRTModule):
                 written += [x for x, a in zip(call.args, child.boundary.arguments) if a.new_contents is not None]
@@ -82,36 +84,63 @@ def assemble(
     program: Program, parts: Sequence[tuple[Block, torch.nn.Module, Sequence[fx.Node]]], split: Report
 ) -> CompiledModule:
     """Joins up `parts`, each a block, the module that runs it, and the program's values that it is called with."""
-    graph, signature = fx.Graph(), program.signature
-    attributes: dict[str, Any] = {}
-
-    def method(name: str, *args: Any) -> fx.Node:
-        return graph.call_method(name, (graph.get_attr("_signature"), *args))
-
-    values: dict[fx.Node, Any] = dict(zip(program.inputs, signature.emit_inputs(graph, method)))
-    checked = {node for _, child, inputs in parts[:1] if isinstance(child, TorchTensorRTModule) for node in inputs}
-    for position, (node, port) in enumerate(zip(program.inputs, signature.ports)):
-        if node not in checked or isinstance(port, ValuePort):
-            method("check", position, values[node])
-
-    def value_of(node: Any) -> Any:
-        if isinstance(node, fx.Node) and node.name in program.weights and node not in values:
-            weight = program.weights[node.name]
-            attributes[weight.name] = weight.tensor.detach() if weight.tensor.requires_grad else weight.tensor
-            values[node] = graph.get_attr(weight.name)
-        return copy_into(graph, node, values) if isinstance(node, fx.Node) else node
-
+    assembler = Assembler(program)
+    assembler.check_inputs(
+        [x for _, child, inputs in parts[:1] if isinstance(child, TorchTensorRTModule) for x in inputs]
+    )
     for position, (block, child, inputs) in enumerate(parts):
-        attributes[block.name(position)] = child
-        call = graph.call_module(block.name(position), tuple(map(value_of, inputs)))
+        call = assembler.call(block.name(position), child, list(map(assembler.value_of, inputs)))
         lone = isinstance(child, TorchTensorRTModule) and len(block.outputs) == 1
         for index, node in enumerate(block.outputs):
             if isinstance(node, fx.Node):
-                values[node] = call if lone else graph.call_function(operator.getitem, (call, index))
-    graph.output(signature.emit_results(list(map(value_of, program.results)), method))
-    for node in graph.nodes:
-        node.meta = {}
-    return CompiledModule.of(attributes, graph, signature, split)
+                assembler.values[node] = (
+                    call if lone else assembler.graph.call_function(operator.getitem, (call, index))
+                )
+    return assembler.finish(split)
+
+
+class Assembler:
+    """Writes the graph of a compiled module. `values` has its node for each of the program's."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.graph = program, fx.Graph()
+        self.attributes: dict[str, Any] = {}
+        self.values = dict(zip(program.inputs, program.signature.emit_inputs(self.graph, self._method)))
+
+    def check_inputs(self, seen_by_engine: Collection[fx.Node]) -> None:
+        """Adds a check of each input, apart from the tensors that an engine will check before anything else runs."""
+        for position, (node, port) in enumerate(zip(self.program.inputs, self.program.signature.ports)):
+            if node not in seen_by_engine or isinstance(port, ValuePort):
+                self._method("check", position, self.values[node])
+
+    def value_of(self, node: Any) -> Any:
+        """Copies the node first, with whatever it reads, if nothing stands for it yet."""
+        if not isinstance(node, fx.Node):
+            return node
+        if node in self.values:
+            return self.values[node]
+        if weight := self.program.weights.get(node.name):
+            self.attributes[weight.name] = weight.tensor.detach() if weight.tensor.requires_grad else weight.tensor
+        elif node.op == "get_attr":
+            self.attributes[str(node.target)] = attribute(self.program.gm, node.target)
+        self.values[node] = self.graph.get_attr(weight.name) if weight else self.graph.node_copy(node, self.value_of)
+        return self.values[node]
+
+    def call(self, name: str, child: torch.nn.Module, arguments: Sequence[Any]) -> fx.Node:
+        # The engines of several compiled modules can meet in one exported program.
+        name += "_" * sum(taken.rstrip("_") == name for taken in self.attributes)
+        self.attributes[name] = child
+        return self.graph.call_module(name, tuple(arguments))
+
+    def finish(self, split: Report) -> CompiledModule:
+        signature = self.program.signature
+        self.graph.output(signature.emit_results(list(map(self.value_of, self.program.results)), self._method))
+        for node in self.graph.nodes:
+            node.meta = {}
+        return CompiledModule.of(self.attributes, self.graph, signature, split)
+
+    def _method(self, name: str, *args: Any) -> fx.Node:
+        return self.graph.call_method(name, (self.graph.get_attr("_signature"), *args))
 
 
 @dataclass(frozen=True)

@@ -176,17 +176,17 @@ def _blocks(program: Program, runs: Sequence[tuple[bool, list[fx.Node]]]) -> lis
         for node, placeholder in copies.items():
             placeholder.meta = {"val": node.meta.get("val")}
         for node in run:
-            copy_into(graph, node, copies)
+            _copy_into(graph, node, copies)
         outputs = [node for node in run if node in wanted]
         graph.output(tuple(copies[node] for node in outputs))
         blocks.append(Block(is_engine, fx.GraphModule(program.gm, graph), inputs, outputs))
     return blocks
 
 
-def copy_into(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, Any]) -> Any:
+def _copy_into(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, Any]) -> Any:
     """The copy of `node` in `graph`, made now if there is none, along with whichever operands have none."""
     if node not in copies:
-        copies[node] = graph.node_copy(node, lambda operand: copy_into(graph, operand, copies))
+        copies[node] = graph.node_copy(node, lambda operand: _copy_into(graph, operand, copies))
     return copies[node]
 
 

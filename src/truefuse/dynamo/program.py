@@ -81,7 +81,7 @@ class Program:
         ranges = dict(self.ranges)
         for node, leaf in zip(self.inputs, leaves, strict=True):
             traced = node.meta.get("val")
-            if isinstance(traced, torch.SymInt):
+            if isinstance(traced, torch.SymInt) and isinstance(leaf, int):
                 _narrow(ranges, traced, None, leaf, None, f"input {node.name!r}")
             elif isinstance(traced, torch.Tensor) and isinstance(leaf, Input | torch.Tensor):
                 shapes = zip(*leaf.ranges) if isinstance(leaf, Input) else [(None, n, None) for n in leaf.shape]

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.export import ExportedProgram
+
 from truefuse.build.report import Report
+from truefuse.dynamo._exporter import reports_in
 from truefuse.dynamo.backend import reports_of
 
 
 def report_of(compiled: Any) -> Report:
     if (reports := reports_of(compiled)) is not None:
         return Report.merge(reports) if reports else Report(partitioning="nothing is compiled until the first call")
+    if isinstance(compiled, ExportedProgram):
+        compiled = compiled.module(check_guards=False)
+    if reports := reports_in(compiled):
+        return Report.merge(reports)
     raise TypeError(f"truefuse did not compile this {type(compiled).__name__}, so it has no report")

@@ -200,7 +200,7 @@ def _restore(follower: _Follower) -> MutableTorchTensorRTModule:
 
 
 def _paired(value: Any, dims: Any) -> Any:
-    """`value`, with each tensor joined to its `{axis: Dim}` in `dims`, which is nested alike but may leave parts out."""
+    """`value`, with each tensor joined to its `{axis: Dim}` in `dims`, which is nested alike but may have gaps."""
     if dims and isinstance(value, torch.Tensor):
         return Varying(value, dims)
     if dims and type(value) is dict:

@@ -17,6 +17,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from truefuse.build.report import EngineReport, Report
 from truefuse.dynamo._settings import CompilationSettings
 from truefuse.dynamo.boundary import EngineCall
+from truefuse.dynamo.runtime import operator
 from truefuse.engine import Engine, Portable
 from truefuse.errors import EngineFileError, InputError
 from truefuse.frontends.aten import Boundary
@@ -39,8 +40,13 @@ class TorchTensorRTModule(torch.nn.Module):
 
     __call__ = call_directly
 
-    def __init__(self, engine: Engine, boundary: Boundary, report: EngineReport, settings: CompilationSettings) -> None:
+    def __init__(
+        self, engine: Engine, boundary: Boundary, outline: str, report: EngineReport, settings: CompilationSettings
+    ) -> None:
         super().__init__()
+        self.outline = outline
+        self.split = Report()
+        """What the compiled module left to PyTorch, kept here so that it is saved with the engine."""
         self.boundary, self.report, self.settings = boundary, report, settings.without_data()
         self._lone = len(boundary.results) == 1
         self.engine = engine
@@ -51,7 +57,7 @@ class TorchTensorRTModule(torch.nn.Module):
 
     @engine.setter
     def engine(self, engine: Engine) -> None:
-        self._engine, self._blob = engine, None
+        self._engine = engine
         self._call: Callable[..., Any] = self._first_call
 
     @property
@@ -71,7 +77,8 @@ class TorchTensorRTModule(torch.nn.Module):
         """An engine file, which `truefuse.Engine.load` and `from_bytes` both read."""
         own = {
             "boundary": self.boundary.to_json(),
-            "report": Report([self.report]).to_json(),
+            "outline": self.outline,
+            "report": dataclasses.replace(self.split, engines=[self.report]).to_json(),
             "immutable_weights": self.settings.immutable_weights,
         }
         engine = self.engine
@@ -84,8 +91,10 @@ class TorchTensorRTModule(torch.nn.Module):
         if (own := engine.metadata.pop("torch", None)) is None:
             raise EngineFileError("this engine was not saved from a PyTorch module; run it with truefuse.Engine")
         settings = CompilationSettings(immutable_weights=own["immutable_weights"])
-        report = Report.from_json(own["report"]).engines[0]
-        return TorchTensorRTModule(engine, Boundary.from_json(own["boundary"]), report, settings)
+        boundary, report = Boundary.from_json(own["boundary"]), Report.from_json(own["report"])
+        module = TorchTensorRTModule(engine, boundary, own["outline"], report.engines.pop(), settings)
+        module.split = report
+        return module
 
     def forward(self, *arguments: Any) -> Any:
         results = self._traced(arguments) if _is_compiling() or _jit_tracer() else self._call(*arguments)
@@ -150,14 +159,16 @@ class TorchTensorRTModule(torch.nn.Module):
         return self._call(*arguments)
 
     def _traced(self, arguments: Sequence[Any]) -> Any:
-        return self._call(*arguments)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._call)(*arguments)
+        return operator.trace(self, arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TorchTensorRTModule, (self.engine, self.boundary, self.report, self.settings)
+        return TorchTensorRTModule, (self.engine, self.boundary, self.outline, self.report, self.settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TorchTensorRTModule:
         # An engine never changes, so copies share it and its weights.
-        return TorchTensorRTModule(self.engine, self.boundary, copy.deepcopy(self.report), self.settings)
+        return TorchTensorRTModule(self.engine, self.boundary, self.outline, copy.deepcopy(self.report), self.settings)
 
 
 def feed(boundary: Boundary, arguments: Sequence[Any]) -> dict[str, np.ndarray]:

@@ -1,0 +1,183 @@
+"""Compiled modules to and from export archives."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import os
+import warnings
+import zipfile
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from truefuse.build.report import Report
+from truefuse.dynamo import _tracer
+from truefuse.dynamo.module import Assembler, CompiledModule
+from truefuse.dynamo.program import Program, attribute
+from truefuse.dynamo.runtime import TorchTensorRTModule
+from truefuse.dynamo.runtime.operator import OPERATORS, forget, module_in, packed, unpacked
+from truefuse.engine.atomic import replacing
+from truefuse.errors import UnsupportedError
+
+__all__ = ["export", "load", "save"]
+
+File = str | os.PathLike[str] | BinaryIO
+_FORMATS = ("exported_program", "torchscript", "aot_inductor", "executorch")
+
+
+def export(
+    gm: fx.GraphModule,
+    inputs: Any = None,
+    *,
+    arg_inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    **_: Any,
+) -> ExportedProgram:
+    """The module as a program in which each engine is one operator. A compiled module knows its own inputs."""
+    if not isinstance(gm, CompiledModule):
+        arguments = _tracer.Arguments.given(inputs, arg_inputs, kwarg_inputs)
+        device = arguments.device(None, _tracer.weights_of(gm))
+        if dynamic_shapes is None:
+            return _tracer.export(gm, arguments, device)
+        return torch.export.export(gm, *arguments.examples(device), dynamic_shapes=dynamic_shapes)
+    arguments = _tracer.Arguments(*gm._signature.call([port.example() for port in gm._signature.ports]))
+    exported = _tracer.export(gm, arguments, None)
+    for child in gm.engines.values():
+        forget(child)
+    return exported
+
+
+def save(
+    module: Any,
+    file_path: File = "",
+    *,
+    extra_files: dict[str, Any] | None = None,
+    output_format: str = "exported_program",
+    inputs: Any = None,
+    arg_inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    retrace: bool = True,
+    use_legacy_exporter: bool | None = None,
+    pickle_protocol: int = 2,
+    dynamic_shapes: Any = None,
+    **kwargs: Any,
+) -> None:
+    """Writes a compiled module as an export archive, or as TorchScript. An existing file is replaced only at the end.
+
+    A compiled module is saved for all the inputs that it takes, so it needs none here, however `retrace` is set.
+    """
+    if output_format not in _FORMATS:
+        raise ValueError(f"unknown output_format {output_format!r}: use 'exported_program' or 'torchscript'")
+    if output_format in _FORMATS[2:]:
+        raise UnsupportedError(
+            f"truefuse cannot save as {output_format}; use 'exported_program', or an engine file to run without PyTorch"
+        )
+    if not file_path:
+        raise ValueError("save needs a file_path")
+    if not isinstance(module, fx.GraphModule | ExportedProgram | torch.jit.ScriptModule):
+        raise ValueError(f"a {type(module).__name__} is not compiled; save the module that truefuse.compile returns")
+    if kwargs:
+        warnings.warn(f"save ignores {', '.join(kwargs)}", stacklevel=2)
+    saved = module
+    if isinstance(module, fx.GraphModule):
+        saved = export(module, inputs, arg_inputs=arg_inputs, kwarg_inputs=kwarg_inputs, dynamic_shapes=dynamic_shapes)
+    if isinstance(saved, ExportedProgram) and output_format == "torchscript":
+        args, keywords = saved.example_inputs
+        if keywords:
+            raise UnsupportedError("TorchScript cannot trace keyword inputs; use output_format='exported_program'")
+        # Tracing runs the model, which must not move its buffers on.
+        saved = torch.jit.trace(copy.deepcopy(compiled_from(module)), args, check_trace=False, strict=False)
+
+    def write(file: Any) -> None:
+        if isinstance(saved, ExportedProgram):
+            torch.export.save(saved, file, extra_files=extra_files, pickle_protocol=pickle_protocol)
+        else:
+            torch.jit.save(saved, file, _extra_files=extra_files)
+
+    if not isinstance(file_path, str | os.PathLike):
+        return write(file_path)
+    with replacing(file_path) as file:
+        return write(file)
+
+
+def load(
+    file_path: File = "", extra_files: dict[str, Any] | None = None, *, format: str | None = None, **kwargs: Any
+) -> Any:
+    """Reads what `save` wrote: an ExportedProgram, whose `.module()` is the one to call, or a ScriptModule.
+
+    The file holds native code, so trust it as you would a program.
+    """
+    if format is not None:
+        error = UnsupportedError if format == "executorch" else ValueError
+        raise error(f"truefuse cannot load the format {format!r}; leave format out")
+    if kwargs:
+        warnings.warn(f"load ignores {', '.join(kwargs)}", stacklevel=2)
+    try:
+        with zipfile.ZipFile(file_path) as archive:
+            is_script = any(name.endswith("/constants.pkl") for name in archive.namelist())
+    except (OSError, zipfile.BadZipFile) as error:
+        raise ValueError(f"cannot load {file_path} as an export archive or as TorchScript: {error}") from None
+    if not isinstance(file_path, str | os.PathLike):
+        file_path.seek(0)
+    try:
+        if is_script:
+            return torch.jit.load(file_path, _extra_files=extra_files)
+        exported = torch.export.load(file_path, extra_files=extra_files)
+    except (RuntimeError, KeyError, zipfile.BadZipFile) as error:
+        raise ValueError(f"cannot load {file_path} as an export archive or as TorchScript: {error}") from error
+    if _engine_nodes(exported.graph):
+        exported.__class__ = LoadedProgram
+    return exported
+
+
+class LoadedProgram(ExportedProgram):
+    def module(self, **options: Any) -> fx.GraphModule:  # type: ignore[override]
+        """A compiled module again, which is quicker to call than PyTorch's form. Any option asks for the latter."""
+        return super().module(**options) if options else compiled_from(self)
+
+
+def compiled_from(source: Any) -> CompiledModule:
+    """The compiled module that an exported program was made from. It shares the program's buffers."""
+    if isinstance(source, CompiledModule):
+        return source
+    if not isinstance(source, ExportedProgram) or not _engine_nodes(source.graph):
+        raise AssertionError(f"this {type(source).__name__} holds no truefuse engine; pass what compile or load gave")
+    program = Program.of(source)
+    program = program.fitted([None] * len(program.inputs))
+    assembler = Assembler(program)
+    engines = {node: _loaded(program.gm, node, program) for node in _engine_nodes(program.gm.graph)}
+    first = next(node for node in program.gm.graph.nodes if node.op.startswith("call_"))
+    assembler.check_inputs(first.all_input_nodes if first in engines else ())
+    tracer = fx.proxy.GraphAppendingTracer(assembler.graph)
+    for node in program.gm.graph.nodes:
+        if node in engines:
+            child = copy.deepcopy(engines[node])
+            sizes, tensors = fx.map_arg(node.args[2:], lambda each: tracer.proxy(assembler.value_of(each)))
+            returned = assembler.call(child.name, child, tracer.create_arg(unpacked(child, sizes, tensors)))
+            held = packed(child, tracer.proxy(returned))
+            assembler.values.update((item, held[item.args[1]].node) for item in node.users)
+        elif node.op.startswith("call_") and not (node.target is operator.getitem and node.args[0] in engines):
+            assembler.value_of(node)
+    return assembler.finish(next(iter(engines.values())).split)
+
+
+def reports_in(module: Any) -> list[Report]:
+    """The report in PyTorch's own form of a loaded program, if `module` is one."""
+    if not isinstance(module, fx.GraphModule):
+        return []
+    children = [_loaded(module, node) for node in _engine_nodes(module.graph)]
+    return [child.split for child in children[:1]] + [Report([child.report]) for child in children]
+
+
+def _engine_nodes(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.target in OPERATORS]
+
+
+def _loaded(gm: fx.GraphModule, node: fx.Node, program: Program | None = None) -> TorchTensorRTModule:
+    blob, outline = node.all_input_nodes[0], str(node.args[1])
+    return module_in(program.weights[blob.name].tensor if program else attribute(gm, blob.target), outline)
