@@ -1,0 +1,48 @@
+"""A few random programs, and the reduced cases of the faults that `python -m sweeps.fuzz` has found."""
+
+import pytest
+
+from sweeps.fuzz import outcome, program_for
+from sweeps.fuzzing import check as checking
+from sweeps.fuzzing.program import Program
+from sweeps.fuzzing.shrink import shrink
+from truefuse.ir import scalar
+
+
+def assert_all_pass(device, seeds):
+    results = {seed: outcome(program_for(seed, device), device, seed) for seed in seeds}
+    assert {seed: result for seed, result in results.items() if result[0] not in ("passed", "skipped")} == {}
+    assert sum(kind == "passed" for kind, _ in results.values()) >= len(results) * 0.75
+
+
+@pytest.mark.parametrize("first", [0, 6, 12, 18])
+def test_random_programs(device, first):
+    assert_all_pass(device, range(first, first + 6))
+
+
+def test_random_programs_in_the_triton_interpreter():
+    assert_all_pass("triton", range(24, 30))
+
+
+def test_a_seed_gives_one_program_that_survives_as_text():
+    for seed in range(20):
+        program = program_for(seed, "cpu")
+        assert program == program_for(seed, "cpu") == Program.parse(str(program))
+
+
+def test_a_small_planted_error_is_found_and_shrunk(monkeypatch):
+    program = Program.parse("""
+        n = sizes(5, 1, 17)
+        x = given((n, 9), "float32", order=(1, 0))
+        w = weight((9, 4), "float32")
+        a = x @ w  # rounds
+        b = a.tanh()  # rounds
+        c = b.sum(0)  # rounds
+        d = x.relu()
+        return c, d
+    """)
+    checking.check(program, "numpy")
+    right = scalar.apply
+    monkeypatch.setattr(scalar, "apply", lambda fn, *args: right(fn, *args) * (1 + 1e-3 * (fn == "tanh")))
+    smallest = shrink(program, lambda smaller: outcome(smaller, "numpy", 0)[0] == "wrong values")
+    assert str(smallest) == 'a = given((5, 4,), "float32")\nb = a.tanh()  # rounds\nreturn b'
