@@ -4,12 +4,13 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: help env demo test lint package clean
+.PHONY: help env demo test lint ray package clean
 
 help:
 	@echo "make demo     compile ResNet-50, check it and time it beside eager PyTorch"
 	@echo "make test     run the tests on all cores; ARGS goes to pytest"
 	@echo "make lint     ruff and mypy"
+	@echo "make ray      test the Ray classes on a local cluster"
 	@echo "make package  install from a wheel and from a git URL, and compile a model with each"
 	@echo "make clean    remove $(VENV), which each of the above creates"
 
@@ -33,6 +34,9 @@ lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+ray: env
+	$(BIN)/python -m sweeps.on_ray
 
 package: env
 	bash .ci/package $(BIN)/python

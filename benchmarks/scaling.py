@@ -4,10 +4,12 @@ import argparse
 import itertools
 import multiprocessing
 import os
+import re
 import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -67,12 +69,15 @@ def measure(shape, count, device):
 
     def used():
         own, children = (resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-        return np.array([time.monotonic(), sum(own[:2]) + sum(children[:2]), own.ru_maxrss * 1024])
+        peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+        return np.array([time.monotonic(), sum(own[:2]) + sum(children[:2]), peak * 1024])
 
     with tempfile.TemporaryDirectory() as os.environ["TRUEFUSE_CACHE_DIR"]:
         # The first build pays for imports and for the runtime's own code, whatever its size.
         truefuse.onnx.build(model_of(shape, 8), device=device)
-        model, before = model_of(shape, count), used()
+        model = model_of(shape, count)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = used()
         report = truefuse.onnx.build(model, device=device).report
     assert report.verified, report
     return *(used() - before), report.kernel_count

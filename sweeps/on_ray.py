@@ -1,4 +1,4 @@
-"""What test_ray.py runs."""
+"""Tasks, a Ray Data job that loses a worker, and Ray Serve, on a real Ray on loopback with usage reporting off."""
 
 import http.client
 import json
@@ -113,3 +113,7 @@ def service(ray, folder):
             bad.result(timeout_s=60)
     finally:
         serve.shutdown()
+
+
+if __name__ == "__main__":
+    main()
