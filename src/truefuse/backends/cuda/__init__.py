@@ -1,0 +1,5 @@
+"""The GPU back end: Triton templates, compiled ahead of time and chosen by timing."""
+
+from truefuse.backends.cuda.backend import CudaBackend
+
+__all__ = ["CudaBackend"]

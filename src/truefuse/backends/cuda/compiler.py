@@ -1,0 +1,147 @@
+"""Compiles rendered kernels to cubins, side by side in worker processes, through a cache."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import importlib.metadata
+import json
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truefuse.backends.cuda.gpu import Gpu
+from truefuse.backends.cuda.source import Rendered
+from truefuse.engine.cuda.launch import HIDDEN_PARAMETERS
+from truefuse.engine.plan import KernelCode
+from truefuse.engine.store import Store, content_key
+from truefuse.errors import BuildError, UnsupportedError
+
+_SUPPORTED_TRITON = ("3.6", "3.7", "3.8")
+_MOST_WORKERS = 32
+_KERNELS_PER_WORKER = 3
+"""Starting a worker costs about as much as compiling this many kernels."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    rendered: Rendered
+    code: KernelCode
+    cubin: bytes
+
+
+def triton_version() -> str:
+    try:
+        version = importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        raise BuildError("building for a GPU needs Triton; install it with: pip install 'triton>=3.6,<3.9'") from None
+    if ".".join(version.split(".")[:2]) not in _SUPPORTED_TRITON:
+        raise UnsupportedError(f"Triton {version} is not supported; install one of {', '.join(_SUPPORTED_TRITON)}")
+    return version
+
+
+def compile_all(kernels: Sequence[Rendered], gpu: Gpu, progress: Callable[[int, int], None]) -> list[Compiled | str]:
+    """For each kernel its code, or else why it cannot run on this card."""
+    store, version = Store("cuda-kernels"), triton_version()
+    keys = [content_key(kernel.source, gpu.arch, version) for kernel in kernels]
+    replies = {key: json.loads(zlib.decompress(blob)) for key in set(keys) if (blob := store.get(key)) is not None}
+    missing = {key: kernel for key, kernel in zip(keys, kernels) if key not in replies}
+    if missing:
+        count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, -(-len(missing) // _KERNELS_PER_WORKER))
+        with _Workers(count) as workers:
+            # The longest first, so that none of them is left to run alone at the end.
+            order = sorted(missing, key=lambda key: -len(missing[key].source))
+            jobs = {workers.threads.submit(workers.compile, missing[key], gpu): key for key in order}
+            for done, job in enumerate(as_completed(jobs), 1):
+                replies[jobs[job]] = reply = job.result()
+                if "error" not in reply:
+                    store.put(jobs[job], zlib.compress(json.dumps(reply).encode(), 1))
+                progress(done, len(jobs))
+    return [_checked(kernel, replies[key], gpu) for kernel, key in zip(kernels, keys)]
+
+
+def _checked(kernel: Rendered, reply: dict[str, Any], gpu: Gpu) -> Compiled | str:
+    if "error" in reply:
+        return reply["error"]
+    if reply["shared"] > gpu.shared_bytes:
+        return f"it needs {reply['shared']} bytes of shared memory, and {gpu.arch} has {gpu.shared_bytes}"
+    expected = (
+        kernel.pointers + len(kernel.symbols) + sum(1 + 2 * len(x.shape) for x in kernel.maps) + HIDDEN_PARAMETERS
+    )
+    if reply["parameters"] != expected or reply["scratch"] or len(reply["maps"]) != len(kernel.maps):
+        return f"Triton gave it {reply['parameters']} parameters and {reply['scratch']} bytes of scratch, not {expected} and 0"
+    maps = (
+        dataclasses.replace(x, swizzle=swizzle, block=tuple(box))
+        for x, (swizzle, box) in zip(kernel.maps, reply["maps"])
+    )
+    code = KernelCode(
+        kernel.entry,
+        0,
+        kernel.source,
+        kernel.symbols,
+        (kernel.blocks,),
+        32 * reply["warps"],
+        reply["shared"],
+        gpu.has_dependent_launch,
+        tuple(maps),
+    )
+    return Compiled(kernel, code, base64.b64decode(reply["cubin"]))
+
+
+class _Workers:
+    """Leaving the block, by Ctrl-C too, ends every worker and the assembler that it may be running."""
+
+    def __init__(self, count: int) -> None:
+        self.threads = ThreadPoolExecutor(count)
+        self._folder = tempfile.TemporaryDirectory(prefix="truefuse-", ignore_cleanup_errors=True)
+        self._started: list[subprocess.Popen[str]] = []
+        self._idle: queue.SimpleQueue[subprocess.Popen[str]] = queue.SimpleQueue()
+        self._is_closed = False
+
+    def __enter__(self) -> _Workers:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_closed = True
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        for _ in range(2):
+            for worker in self._started:
+                if worker.poll() is None:
+                    os.killpg(worker.pid, 9)
+            self.threads.shutdown()
+        for worker in self._started:
+            worker.communicate()
+        self._folder.cleanup()
+
+    def compile(self, kernel: Rendered, gpu: Gpu) -> dict[str, Any]:
+        try:
+            worker = self._idle.get_nowait()
+        except queue.Empty:
+            worker = self._start()
+        assert worker.stdin is not None and worker.stdout is not None
+        print(
+            json.dumps({"source": kernel.source, "entry": kernel.entry, "capability": gpu.capability}),
+            file=worker.stdin,
+            flush=True,
+        )
+        if not (line := worker.stdout.readline()):
+            return {"error": f"the Triton compiler died with status {worker.wait()}"}
+        self._idle.put(worker)
+        return json.loads(line)
+
+    def _start(self) -> subprocess.Popen[str]:
+        if self._is_closed:
+            raise BuildError("the build was interrupted")
+        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), self._folder.name]
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self._started.append(worker := subprocess.Popen(command, text=True, env=environment, process_group=0, **pipes))  # type: ignore[call-overload]
+        return worker

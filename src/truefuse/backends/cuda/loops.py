@@ -1,0 +1,237 @@
+"""The templates for elementwise kernels and for row reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from truefuse.backends.cuda.emitter import Emitter, Term, broadcast, flattened
+from truefuse.backends.cuda.gpu import Gpu
+from truefuse.backends.cuda.scalars import literal
+from truefuse.backends.cuda.source import Rendered, finish, power_of_two, wait_for_inputs
+from truefuse.ir import Var, scalar, sym
+from truefuse.schedule import body
+from truefuse.schedule.body import Fold, Indirect, Load, Rewriter
+from truefuse.schedule.kernel import Loops, extent, typical_step
+from truefuse.schedule.loops import with_loops
+
+_LONGEST_HELD_ROW = 4096
+_MOST_BLOCKED_NODES = 3000
+_WORTH_TIMING = 1 << 21
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """A tile of `rows` points by `columns` values of the loop `across`.
+
+    Each lane does `copies` neighbouring values of the loop `blocked`, and what those have in common is done once.
+    """
+
+    rows: int
+    warps: int
+    across: Var | None = None
+    columns: int = 1
+    blocked: Var | None = None
+    copies: int = 1
+
+    def render(self, kernel: Loops, gpu: Gpu) -> Rendered:
+        if self.blocked is not None:
+            kernel = _register_blocked(kernel, self.blocked, self.copies)
+        others = [var for var in kernel.outer if var is not self.across]
+        mapping, (x,) = flattened(x=others)
+        kernel, e = (
+            kernel.rewritten(Rewriter(mapping), outer=(x, *filter(self._is_across, kernel.outer))),
+            Emitter(kernel),
+        )
+        block, blocks = e.as_index("tl.program_id(0)"), sym.ceildiv(x.extent, self.rows)
+        if self.across is None:
+            e.bind_tile(x, f"{block} * {self.rows}", self.rows, 0, 1)
+        else:
+            count = sym.ceildiv(self.across.extent, self.columns)
+            e.bind_tile(x, f"{block} // {e.size(count)} * {self.rows}", self.rows, 0, 2)
+            start = "0" if count == 1 else f"{block} % {e.size(count)} * {self.columns}"
+            e.bind_tile(self.across, start, self.columns, 1, 2)
+            blocks *= count
+        wait_for_inputs(e, kernel, gpu, blocks, [store.value for store in kernel.stores])
+        # All loads go ahead of all stores, past which the compiler would not move them.
+        for store in kernel.stores:
+            e.value(store.value)
+        for store in kernel.stores:
+            e.store(store, kernel.outer if store.combine != "set" else ())
+        return finish("pointwise", e, kernel, blocks, self.warps)
+
+    def _is_across(self, var: Var) -> bool:
+        return var is self.across
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tile of `rows` by `columns`. A row that fits stays in registers; a longer one is read once for each pass."""
+
+    rows: int
+    columns: int
+    warps: int
+
+    def render(self, kernel: Loops, gpu: Gpu) -> Rendered:
+        mapping, (x, r) = flattened(x=kernel.outer, r=kernel.inner)
+        kernel = with_loops(kernel, (x,), (r,), mapping)
+        e = _RowEmitter(kernel, r, self.columns)
+        blocks = sym.ceildiv(x.extent, self.rows)
+        e.bind_tile(x, f"{e.as_index('tl.program_id(0)')} * {self.rows}", self.rows, 0, 2)
+        if e.is_held:
+            e.bind_tile(r, "0", self.columns, 1, 2, whole=r.extent == self.columns)
+        wait_for_inputs(e, kernel, gpu, blocks, [store.value for store in kernel.stores])
+        along = [store for store in kernel.stores if r in store.vars and not e.is_held]
+        once = [store for store in kernel.stores if store not in along]
+        for store in once:
+            e.value(store.value)
+        for store in once:
+            e.store(store)
+        if along:
+            with e.loop(0, e.size(r.extent), self.columns) as start:
+                e.bind_tile(r, start.text, self.columns, 1, 2)
+                for store in along:
+                    e.store(store)
+        return finish("rows", e, kernel, blocks, self.warps)
+
+
+class _RowEmitter(Emitter):
+    def __init__(self, kernel: Loops, row: Var, columns: int) -> None:
+        super().__init__(kernel)
+        self.row, self.columns = row, columns
+        self.is_held = sym.always_le(row.extent, columns)
+
+    def bind_tile(self, var: Var, start: str, count: int, axis: int, rank: int, whole: bool = False) -> Term:
+        value = super().bind_tile(var, start, count, axis, rank, whole)
+        if var is self.row and self.is_held and not whole:
+            # An empty row is a multiple of the tile too.
+            self.bind(var, value, self.let(f"{value} < {self.size(var.extent)}", value.shape, "live"))
+        return value
+
+    def fold(self, fold: Fold) -> Term:
+        if fold.over != (self.row,):
+            return super().fold(fold)
+        if self.is_held:
+            return self.reduced(fold.combine, fold.dtype, self.along(self.row, fold), 1)
+        shape = broadcast(Term("", self.shape_of(fold.vars)), Term("", (1, self.columns)))
+        total = self.let(literal(scalar.identity(fold.combine, fold.dtype), fold.dtype, str(shape)), shape, "acc")
+        with self.loop(0, self.size(self.row.extent), self.columns) as start:
+            self.bind_tile(self.row, start.text, self.columns, 1, 2)
+            self.accumulate(total, fold, self.along(self.row, fold))
+        return self.reduced(fold.combine, fold.dtype, total, 1)
+
+
+def candidates(kernel: Loops, gpu: Gpu) -> list[Pointwise | Rows]:
+    """The likeliest first."""
+    found: list[Pointwise | Rows] = [*(_rows(kernel, gpu) if kernel.inner else _pointwise(kernel, gpu))]
+    return list(dict.fromkeys(found))
+
+
+def _pointwise(kernel: Loops, gpu: Gpu) -> Iterator[Pointwise]:
+    points = max(sym.hint(kernel.points), 1)
+    if kernel.collides or not kernel.outer:
+        yield Pointwise(128, 4)
+        return
+    work = _work(kernel)
+    vector = 16 // min(store.arg.dtype.itemsize for store in kernel.stores)
+    transposed, last = _transposed_loop(kernel), kernel.outer[-1]
+    blockings: list[tuple[Var | None, int]] = [*_blockings(kernel), (None, 1)]
+    is_light = work < 40 and len(blockings) == 1
+    for scale in (1,) if is_light and points < _WORTH_TIMING else (1, 0.25, 2) if is_light else (1, 0.5, 0.25, 2):
+        for blocked, copies in blockings:
+            # Enough for a vector load in each thread, unless that would leave multiprocessors idle.
+            each = max(1, int(min(vector, 8, power_of_two(points / copies / (128 * 2 * gpu.processors))) * scale))
+            warps = 4 if points / copies >= 128 * gpu.processors else 2
+            tile = 32 * warps * each
+            across = transposed if transposed is not blocked else None
+            if across is not None:
+                columns = min(power_of_two(sym.hint(across.extent)), 32)
+                yield Pointwise(max(tile // columns, 32), warps, across, columns, blocked, copies)
+            elif not is_light and last is not blocked and len(kernel.outer) > 1 and _shares_work(kernel, last):
+                columns = min(math.gcd(sym.divisor(last.extent), 64), tile)
+                yield Pointwise(
+                    *((tile // columns, warps, last, columns) if columns >= 8 else (tile, warps, None, 1)),
+                    blocked,
+                    copies,
+                )
+            else:
+                yield Pointwise(tile, warps, None, 1, blocked, copies)
+
+
+def _rows(kernel: Loops, gpu: Gpu) -> Iterator[Rows]:
+    rows, length = max(sym.hint(extent(kernel.outer)), 1), extent(kernel.inner)
+    longest = sym.bounds(length)[1]
+    is_held = longest <= min(_LONGEST_HELD_ROW, 4 * sym.hint(length))
+    columns = power_of_two(longest if is_held else min(max(sym.hint(length), 32), 2048))
+    loads = [x for x in kernel.nodes if isinstance(x, Load) and not x.vars.isdisjoint(kernel.inner)]
+    is_strided = bool(kernel.outer) and any(typical_step(x.offset, kernel.outer[-1]) == 1 for x in loads)
+    if is_strided and not any(typical_step(x.offset, kernel.inner[-1]) == 1 and not x.arg.constant for x in loads):
+        for height, tile in ((16, 4096), (32, 4096), (8, 4096), (64, 2048), (16, 8192)):
+            height = min(height, power_of_two(rows))
+            width = min(columns, tile // height)
+            yield Rows(height, width, min(max(height * width // 512, 1), 16))
+        return
+    few = rows * columns <= 1024 * 2 * gpu.processors
+    for tile, each in ((256, 8), (256, 4), (1024, 16)) if few else ((2048, 16), (1024, 32), (1024, 8), (4096, 32)):
+        height = min(max(tile // columns, 1), power_of_two(rows))
+        yield Rows(height, columns, min(max(height * columns // (32 * each), 1), 16))
+
+
+def _work(kernel: Loops) -> int:
+    """Roughly how many operations one point takes."""
+    loops = (sym.hint(extent(x.over)) * len(body.walk(x.body)) for x in kernel.nodes if isinstance(x, Fold))
+    gathers = sum(isinstance(atom, Indirect) for x in kernel.nodes for size in x.sizes for atom in sym.atoms(size))
+    return len(kernel.nodes) + sum(loops) + 8 * gathers
+
+
+def _transposed_loop(kernel: Loops) -> Var | None:
+    """A loop other than the innermost along which some access is contiguous, if that access moves with both."""
+    last = kernel.outer[-1]
+    for offset in (
+        *(store.offset for store in kernel.stores),
+        *(x.offset for x in kernel.nodes if isinstance(x, Load)),
+    ):
+        if typical_step(offset, last) > 1:
+            for var in kernel.outer[:-1]:
+                if typical_step(offset, var) == 1:
+                    return var
+    return None
+
+
+def _shares_work(kernel: Loops, var: Var) -> bool:
+    return any(var not in x.vars and not x.vars.isdisjoint(kernel.outer) for x in kernel.nodes)
+
+
+def _blockings(kernel: Loops) -> Iterator[tuple[Var, int]]:
+    """The loop whose neighbouring values share the most work, as they do in a window or a gather, and how many."""
+    if _work(kernel) > _MOST_BLOCKED_NODES or len(kernel.outer) < 2:
+        return
+    written_out = kernel.rewritten(Rewriter(visit=_unrolled))
+    options = []
+    for var in kernel.outer:
+        size = sym.divisor(var.extent)
+        copies = size if var.extent == size <= 4 else next((n for n in (4, 7, 5, 3, 2) if size % n == 0), 1)
+        if copies > 1 and (var is not kernel.outer[-1] or var.extent == copies):
+            options.append((_cost(_register_blocked(written_out, var, copies)) / copies, var, copies))
+    cost, var, copies = min(options, key=lambda option: option[0], default=(math.inf, kernel.outer[0], 1))
+    if cost < 0.7 * _cost(written_out) and _cost(written_out) > 24:
+        yield var, copies
+
+
+def _unrolled(x: body.Scalar) -> body.Scalar:
+    is_short = isinstance(x, Fold) and sym.is_static(extent(x.over)) and sym.hint(extent(x.over)) <= 64
+    return body.unrolled(x) if isinstance(x, Fold) and is_short else x
+
+
+def _cost(kernel: Loops) -> int:
+    return sum(6 if isinstance(x, Load) else bool(x.vars) for x in kernel.nodes)
+
+
+def _register_blocked(kernel: Loops, var: Var, copies: int) -> Loops:
+    kernel = kernel.rewritten(Rewriter(visit=_unrolled))
+    rest = sym.indices("blocked", [var.extent // copies])[0]
+    rewriters = [Rewriter({var: rest * copies + copy}) for copy in range(copies)]
+    stores = dict.fromkeys(store.rewritten(rewrite) for rewrite in rewriters for store in kernel.stores)
+    outer = tuple(x for old in kernel.outer if isinstance(x := rest if old is var else old, Var))
+    return Loops(args=kernel.args, stores=tuple(stores), outer=outer)

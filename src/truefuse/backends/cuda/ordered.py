@@ -1,0 +1,95 @@
+"""The templates for scans and sorts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from truefuse.backends.cuda import scalars
+from truefuse.backends.cuda.emitter import Emitter, Term, flattened
+from truefuse.backends.cuda.gpu import Gpu
+from truefuse.backends.cuda.matmul import store_results
+from truefuse.backends.cuda.source import Rendered, finish, power_of_two, wait_for_inputs
+from truefuse.ir import DType, scalar, sym
+from truefuse.schedule.body import Fold, Rewriter
+from truefuse.schedule.kernel import Ordered, extent, typical_step
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A block goes along `rows` rows, `columns` at a time, and carries each row's running result."""
+
+    rows: int
+    columns: int
+
+    def render(self, kernel: Ordered, gpu: Gpu) -> Rendered:
+        mapping, (x,) = flattened(x=kernel.outer)
+        kernel = kernel.rewritten(Rewriter(mapping), outer=(x,))
+        e, blocks, shape = Emitter(kernel), sym.ceildiv(x.extent, self.rows), (self.rows, self.columns)
+        dtype, lane = kernel.value.dtype, scalars.lane_type(kernel.value.dtype)
+        e.bind_tile(x, f"{e.as_index('tl.program_id(0)')} * {self.rows}", self.rows, 0, 2)
+        wait_for_inputs(e, kernel, gpu, blocks)
+        carry = e.let(scalars.literal(scalar.identity(kernel.kind, dtype), lane, str((self.rows, 1))), name="carry")
+        with e.loop(0, e.size(kernel.along.extent), self.columns) as start:
+            e.bind_tile(kernel.along, start.text, self.columns, 1, 2)
+            chunk = e.let(
+                e.spread(e.along(kernel.along, Fold(kernel.kind, (kernel.along,), kernel.value)), shape), shape
+            )
+            chunk = e.let(scalars.converted(chunk.text, dtype, lane), shape)
+            scanned = f"tl.associative_scan({chunk}, 1, {scalars.combiner(kernel.kind)})"
+            running = e.let(scalars.combined(kernel.kind, lane, carry.text, scanned), shape)
+            store_results(e, kernel, e.let(scalars.converted(running.text, lane, dtype), shape))
+            whole = e.reduced(kernel.kind, lane, chunk, 1)
+            e.line(f"{carry} = {scalars.combined(kernel.kind, lane, carry.text, whole.text)}")
+        return finish("scan", e, kernel, blocks, min(max(self.rows * self.columns // 256, 1), 16))
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Sorts by counting, for each of `rows` elements, those that go before it. That needs no exchange between blocks."""
+
+    rows: int
+    columns: int
+
+    def render(self, kernel: Ordered, gpu: Gpu) -> Rendered:
+        mapping, (x,) = flattened(x=kernel.outer)
+        kernel = kernel.rewritten(Rewriter(mapping), outer=(x,))
+        e, tiles = Emitter(kernel), sym.ceildiv(kernel.along.extent, self.rows)
+        block, length = e.let(e.as_index("tl.program_id(0)"), name="block"), e.size(kernel.along.extent)
+        e.bind(x, e.let(f"{block} // {e.size(tiles)}"))
+        wait_for_inputs(e, kernel, gpu, tiles * x.extent)
+        with e.block():
+            own = e.bind_tile(kernel.along, f"{block} % {e.size(tiles)} * {self.rows}", self.rows, 0, 2)
+            mine = _key(e, kernel)
+        count = e.let(f"tl.zeros(({self.rows}, {self.columns}), tl.int32)", name="count")
+        with e.loop(0, length, self.columns) as start:
+            other = e.bind_tile(kernel.along, start.text, self.columns, 1, 2)
+            theirs, beats = _key(e, kernel), ">" if kernel.kind == "descending" else "<"
+            ahead = f"({theirs} {beats} {mine}) | (({theirs} == {mine}) & ({other} < {own}))"
+            e.line(f"{count} += (({ahead}) & ({other} < {length})).to(tl.int32)")
+        place = e.let(e.as_index(f"tl.sum({count}, 1, keep_dims=True)"), own.shape, "place")
+        with e.block():
+            e.bind(
+                kernel.place, place, e.let(f"({own} < {length}) & ({place} < {e.size(kernel.place.extent)})", own.shape)
+            )
+            store_results(e, kernel, e.let(f"{own}.to(tl.int64)", own.shape))
+        return finish("sort", e, kernel, tiles * x.extent, min(max(self.rows * self.columns // 512, 1), 8))
+
+
+def candidates(kernel: Ordered) -> list[Scan | Rank]:
+    length, rows = power_of_two(max(sym.hint(kernel.along.extent), 16)), power_of_two(sym.hint(extent(kernel.outer)))
+    if kernel.kind in ("ascending", "descending"):
+        return list(dict.fromkeys(Rank(min(length, a), min(length, b)) for a, b in ((16, 256), (32, 128), (8, 1024))))
+    is_strided = bool(kernel.outer) and typical_step(kernel.stores[0].offset, kernel.outer[-1]) == 1
+    columns = min(length, 64 if is_strided else 4096)
+    return [Scan(min(rows, 32 if is_strided else max(512 // columns, 1)), columns)]
+
+
+def _key(e: Emitter, kernel: Ordered) -> Term:
+    """An integer that orders as the value does, with all NaNs equal and last, and both zeros equal."""
+    value, dtype = e.value(kernel.value), kernel.value.dtype
+    if not dtype.is_float:
+        return e.let(scalars.converted(value.text, dtype, scalars.lane_type(dtype)), value.shape)
+    word = DType.I32 if dtype is DType.F32 else DType.I64
+    size = e.let(f"tl.abs({value}).to({scalars.type_name(word)}, bitcast=True)", value.shape)
+    signed = f"tl.where({value} < 0, 0 - {size}, {size})"
+    return e.let(f"tl.where({value} != {value}, {scalars.literal(word.highest, word)}, {signed})", value.shape)

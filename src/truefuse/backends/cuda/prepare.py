@@ -1,0 +1,174 @@
+"""Rewrites that put a graph into the shapes that the GPU templates are fast at, or can take at all."""
+
+from __future__ import annotations
+
+from truefuse import ops
+from truefuse.ir import DType, Graph, Node, Op, Size, Value, primitives, sym
+from truefuse.ir.graph import emit
+from truefuse.ops.shape import replaced
+from truefuse.passes import simplify
+from truefuse.passes.attention import WIDEST_HEAD, expand_attention
+from truefuse.passes.rewrite import Facts, rewrite, rule
+
+_VECTOR_BYTES = 16
+_SORTED_BY_RANK = 16384
+_SORTED_CHUNK = 1024
+
+
+def prepare(graph: Graph) -> Graph:
+    rules = (
+        expand_wide_attention,
+        widen_combining_scatter,
+        select_in_chunks,
+        fold_taps_into_channels,
+        pad_channels,
+        pad_depth,
+    )
+    return rewrite(rewrite(graph, rules), [simplify.flatten_concats, simplify.merge_views])
+
+
+@rule(Op.ATTENTION)
+def expand_wide_attention(node: Node, facts: Facts) -> Value | None:
+    q, _, v = node.inputs[:3]
+    widest = WIDEST_HEAD * 2 // q.dtype.itemsize
+    fits = q.dtype is not DType.F64 and all(isinstance(n, int) and n <= widest for n in (q.shape[-1], v.shape[-1]))
+    return None if fits else expand_attention(node)
+
+
+@rule(Op.SCATTER)
+def widen_combining_scatter(node: Node, facts: Facts) -> Value | None:
+    """Atomics work on 32 and 64 bits."""
+    x, updates, *indices = node.inputs
+    if node["combine"] == "set" or x.dtype.itemsize >= 4:
+        return None
+    wide = DType.F32 if x.dtype.is_float else DType.I32
+    return ops.cast(primitives.scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), node["combine"]), x.dtype)
+
+
+@rule(Op.ARGSORT)
+def select_in_chunks(node: Node, facts: Facts) -> Value | None:
+    """Ranking is quadratic, so a long row is ranked in chunks, which are then merged."""
+    (x,), axis, descending = node.inputs, node["axis"], node["descending"]
+    length, count = x.shape[axis], node.output.shape[axis]
+    longest = sym.bounds(length)[1]
+    if sym.hint(length) <= _SORTED_BY_RANK or longest >= 2**30:
+        return None
+    # Padding comes last in its row and sorts last, so being stable keeps it behind every real element.
+    fill = x.dtype.lowest if descending else float("nan") if x.dtype.is_float else x.dtype.highest
+    rows = ops.moveaxis(x, axis, -1)
+    chunks = 1 << (-(-int(longest) // _SORTED_CHUNK) - 1).bit_length()
+    lead = rows.shape[:-1]
+    keys = primitives.view(
+        rows, (*lead, chunks, _SORTED_CHUNK), lambda *i: (*i[:-2], i[-2] * _SORTED_CHUNK + i[-1]), fill
+    )
+    most = int(min(sym.bounds(count)[1], chunks * _SORTED_CHUNK))
+    order = primitives.argsort(keys, keys.ndim - 1, descending, min(most, _SORTED_CHUNK))
+    keys, order = _along_rows(keys, order), order + ops.positions(order.shape, -2) * _SORTED_CHUNK
+    while keys.shape[-2] != 1:
+        keys, order = _merge_pairs(keys, order, descending, most)
+    return ops.moveaxis(ops.narrow(ops.squeeze(order, -2), -1, 0, count), -1, axis)
+
+
+def _along_rows(x: Value, at: Value) -> Value:
+    return primitives.gather(x, [*(ops.positions(at.shape, axis) for axis in range(x.ndim - 1)), at])
+
+
+def _merge_pairs(keys: Value, order: Value, descending: bool, most: int) -> tuple[Value, Value]:
+    """Merges neighbouring sorted runs: an element's new place is its own plus the count of those ahead in the other run."""
+    shape, run = keys.shape, sym.hint(keys.shape[-1])
+    others = primitives.view(keys, shape, lambda *i: replaced(i, keys.ndim - 2, i[-2] + 1 - 2 * (i[-2] % 2)))
+    is_second = ops.cast(ops.iota(shape, lambda *i: i[-2] % 2), DType.BOOL)
+
+    def precedes(a: Value, b: Value) -> Value:
+        low, high = (b, a) if descending else (a, b)
+        return (low < high) | (ops.isnan(high) & ~ops.isnan(low))
+
+    ahead = ops.full(shape, 0, DType.I32)
+    for bit in reversed(range(run.bit_length())):
+        trial = ahead + (1 << bit)
+        other = _along_rows(others, trial - 1)
+        ahead = ops.where(
+            (trial <= run) & ops.where(is_second, ~precedes(keys, other), precedes(other, keys)), trial, ahead
+        )
+    places = [*(ops.positions(shape, axis) for axis in range(keys.ndim - 2)), ops.iota(shape, lambda *i: i[-2] // 2)]
+    places.append(ahead + ops.cast(ops.positions(shape, -1), DType.I32))
+    merged = (*shape[:-2], shape[-2] // 2, min(2 * run, most))
+    keys, order = (primitives.scatter(ops.zeros(merged, x.dtype), places, x) for x in (keys, order))
+    return keys, order
+
+
+@rule(Op.CONV)
+def fold_taps_into_channels(node: Node, facts: Facts) -> Value | None:
+    """An image of a few channels is stored padded, pixel after pixel, so that a row of taps is one run of memory."""
+    x, weight = node.inputs
+    channels, taps, stride, vector = x.shape[1], weight.shape[-1], node["stride"][-1], _vector(x)
+    if not (isinstance(channels, int) and isinstance(taps, int) and _is_dense_float(node)) or x.ndim < 3:
+        return None
+    if channels > 4 or taps == 1 or node["dilation"][-1] != 1:
+        return None
+    pixel = next(n for n in range(channels, 9) if stride * n % vector == 0 and taps * n % (vector // 2) == 0)
+    run, columns, before = taps * pixel, node.output.shape[-1], node["padding"][-1][0]
+    row = _round_up(((columns - 1) * stride + taps) * pixel, vector * pixel)
+    pixels = ops.moveaxis(x, 1, -1)
+    padded = primitives.view(
+        pixels, (*pixels.shape[:-2], row // pixel, pixel), lambda *i: (*i[:-2], i[-2] - before, i[-1]), 0
+    )
+    flat = _stored(primitives.reshape(padded, (*pixels.shape[:-2], row)))
+    depth = _round_up(run, 16)
+    runs = primitives.view(
+        flat, (x.shape[0], run, *x.shape[2:-1], columns), lambda n, j, *i: (n, *i[:-1], i[-1] * stride * pixel + j)
+    )
+    spread = ops.pad(ops.moveaxis(weight, -1, 1), [(0, 0), (0, 0), (0, pixel - channels), *[(0, 0)] * (x.ndim - 3)])
+    spread = primitives.reshape(spread, (weight.shape[0], run, *weight.shape[2:-1], 1))
+    runs, spread = (ops.pad(v, _at_end(v, 1, depth - run)) for v in (runs, spread))
+    strides, padding = (*node["stride"][:-1], 1), (*node["padding"][:-1], (0, 0))
+    return primitives.conv(runs, spread, strides, padding, node["dilation"], 1)
+
+
+@rule(Op.CONV)
+def pad_channels(node: Node, facts: Facts) -> Value | None:
+    x, weight = node.inputs
+    if not _is_dense_float(node) or not (extra := _missing(x.shape[1], x)):
+        return None
+    return node.clone([_with_zeros(v, 1, extra) for v in (x, weight)]).output
+
+
+@rule(Op.MATMUL)
+def pad_depth(node: Node, facts: Facts) -> Value | None:
+    a, b = node.inputs
+    if not _is_dense_float(node) or not facts.is_constant(b) or sym.hint(a.shape[-1] * b.shape[-1]) < 1 << 14:
+        return None
+    extra = _missing(a.shape[-1], a)
+    return node.clone([_with_zeros(a, a.ndim - 1, extra), _with_zeros(b, b.ndim - 2, extra)]).output if extra else None
+
+
+def _at_end(x: Value, axis: int, after: Size) -> list[tuple[Size, Size]]:
+    return [(0, after if i == axis else 0) for i in range(x.ndim)]
+
+
+def _stored(x: Value) -> Value:
+    """A copy, which a template that reads it will find in memory."""
+    return emit(Op.ELEMENTWISE, [x], [(x.dtype, x.shape)], fn="cast").output
+
+
+def _with_zeros(x: Value, axis: int, count: int) -> Value:
+    return primitives.concat([x, ops.zeros(replaced(x.shape, axis, count), x.dtype)], axis)
+
+
+def _missing(size: Size, x: Value) -> int:
+    """How many zeros make rows of `size` elements a whole number of vectors, and long ones of tiles."""
+    if not isinstance(size, int) or size % _vector(x) == 0 or size < 4:
+        return 0
+    return -size % (32 if size > 64 else 16 if size > 8 else 8)
+
+
+def _is_dense_float(node: Node) -> bool:
+    return node.inputs[0].dtype.is_float and node.inputs[0].dtype is not DType.F64 and node.attrs.get("groups", 1) == 1
+
+
+def _vector(x: Value) -> int:
+    return _VECTOR_BYTES // x.dtype.itemsize
+
+
+def _round_up(size: Size, multiple: int) -> Size:
+    return sym.ceildiv(size, multiple) * multiple

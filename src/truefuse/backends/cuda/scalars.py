@@ -1,0 +1,164 @@
+"""How each scalar operation is spelled in Triton."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from truefuse.ir import DType, Number
+from truefuse.ir.scalar import SCALAR_OPS, TRANSCENDENTAL
+from truefuse.schedule.body import ROUNDINGS, Apply, Const, Scalar
+
+HELPERS = {
+    "floor_div": """
+def floor_div(a, b):
+    safe = tl.where(b == 0, 1, b)
+    return tl.where(b == 0, 0, a // safe - tl.cast((a % safe != 0) & ((a < 0) != (safe < 0)), tl.int32))
+""",
+    "floor_mod": """
+def floor_mod(a, b):
+    safe = tl.where(b == 0, 1, b)
+    rest = a % safe
+    return tl.where((rest != 0) & ((rest < 0) != (safe < 0)), rest + safe, rest)
+""",
+    "int_div": """
+def int_div(a, b):
+    return tl.where(b == 0, b, a // tl.where(b == 0, b + 1, b))
+""",
+    "int_rem": """
+def int_rem(a, b):
+    return a % tl.where(b == 0, b + 1, b)
+""",
+    "nan_max": """
+def nan_max(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+""",
+    "nan_min": """
+def nan_min(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+""",
+    "times": """
+def times(a, b):
+    return a * b
+""",
+    "plus": """
+def plus(a, b):
+    return a + b
+""",
+    "one_plus_erf": """
+def one_plus_erf(x):
+    # erfc(t) = 2 ** (t * p(t)) to within 8e-8, which is less than the rounding of 1 + erf(x) itself.
+    t = tl.minimum(tl.abs(x), 4.0, propagate_nan=tl.PropagateNan.ALL)
+    p = ((1.00190635e-04 * t - 4.61384363e-04) * t - 2.30267923e-03) * t + 2.94530038e-02
+    tail = tl.exp2((((p * t - 1.48963928e-01) * t - 9.18328583e-01) * t - 1.62791371) * t)
+    return tl.where(x > 0, 2.0 - tail, tl.where(x <= -4.0, 0.0, tail))
+""",
+}
+"""Device functions. A kernel's source carries those that it names."""
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
+_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_LIBDEVICE = {"round": "rint", "rem": "fmod"}
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype.value}"
+
+
+def signature_name(dtype: DType) -> str:
+    """Bools lie in memory as bytes."""
+    return "u8" if dtype is DType.BOOL else str(dtype).replace("f", "fp", dtype is not DType.BF16)
+
+
+def literal(value: Number, dtype: DType, shape: str = "()") -> str:
+    if dtype.is_float and value == 0 and math.copysign(1, value) < 0:
+        # Triton takes any zero for the positive one.
+        sign = f"tl.full({shape}, {1 << 8 * dtype.itemsize - 1}, tl.uint{8 * dtype.itemsize})"
+        return f"{sign}.to({type_name(dtype)}, bitcast=True)"
+    text = f'float("{value}")' if not math.isfinite(value) else repr(int(value) if dtype is DType.BOOL else value)
+    return f"tl.full({shape}, {text}, {type_name(dtype)})"
+
+
+def is_plain(x: Scalar) -> bool:
+    """Whether a constant can stand as a Python number beside a tensor, and keep its type and value."""
+    if not isinstance(x, Const) or x.dtype not in (DType.F32, DType.I32, DType.I64):
+        return False
+    return repr(x.value) in ("0", "0.0") or 1e-30 < abs(x.value) < 2**31
+
+
+def combined(combine: str, dtype: DType, a: str, b: str) -> str:
+    if combine in ("add", "mul"):
+        return f"{a} {_INFIX[combine]} {b}"
+    if dtype is DType.BOOL:
+        return f"{a} {'|' if combine == 'max' else '&'} {b}"
+    return f"nan_{combine}({a}, {b})" if dtype.is_float else f"tl.{combine}imum({a}, {b})"
+
+
+def combiner(combine: str) -> str:
+    """The device function for `tl.reduce` and `tl.associative_scan`."""
+    return {"add": "plus", "mul": "times"}.get(combine, f"nan_{combine}")
+
+
+def lane_type(dtype: DType) -> DType:
+    """The type in which values cross between threads in a reduction."""
+    return dtype if dtype.itemsize >= 4 else DType.I32
+
+
+def converted(text: str, source: DType, dtype: DType) -> str:
+    if dtype is source:
+        return text
+    if dtype is DType.BOOL:
+        return f"({text} != 0)"
+    if source.is_float and dtype.is_integer and dtype not in (DType.I32, DType.I64, DType.U64):
+        text = f"{text}.to(tl.int64)"
+    return f"{text}.to({type_name(dtype)})"
+
+
+def spelled(node: Apply, args: Sequence[str]) -> str:
+    fn, source, dtype = node.fn, node.args[-1].dtype, node.dtype
+    if fn in ROUNDINGS:
+        return f"{args[0]}.to({type_name(ROUNDINGS[fn])}).to(tl.float32)"
+    if fn == "cast":
+        return converted(args[0], source, dtype)
+    if fn.startswith("bitcast"):
+        half = ROUNDINGS.get(fn.replace("bitcast", "round"))
+        if half is None:
+            return f"{args[0]}.to({type_name(dtype)}, bitcast=True)"
+        if dtype.is_float:
+            return f"{args[0]}.to({type_name(half)}, bitcast=True).to(tl.float32)"
+        return f"{args[0]}.to({type_name(half)}).to({type_name(dtype)}, bitcast=True)"
+    if source is DType.BOOL and fn in ("lt", "le"):
+        return f"{args[0]}.to(tl.int32) {_INFIX[fn]} {args[1]}.to(tl.int32)"
+    if fn in _INFIX:
+        return f"{args[0]} {_INFIX[fn]} {args[1]}"
+    if fn in ("max", "min"):
+        # Triton widens narrow integers here.
+        text = combined(fn, dtype, *args)
+        return f"{text}.to({type_name(dtype)})" if dtype.is_integer and dtype.itemsize < 4 else text
+    if fn in ("shl", "shr"):
+        return f"{args[0]} {'<<' if fn == 'shl' else '>>'} ({args[1]} & {8 * dtype.itemsize - 1})"
+    if fn in ("div", "rem") and dtype.is_integer:
+        return f"int_{fn}({args[0]}, {args[1]})"
+    if fn == "div":
+        return (
+            f"{args[0]} / {args[1]}" if dtype is DType.F64 or _is_inexact(node) else f"tl.div_rn({args[0]}, {args[1]})"
+        )
+    if fn == "neg":
+        return f"{args[0]} * -1.0" if dtype.is_float else f"0 - {args[0]}"
+    if fn == "not":
+        return f"{args[0]} == 0" if dtype is DType.BOOL else f"{args[0]} ^ {literal(dtype.convert(-1), dtype)}"
+    if fn == "sqrt" and dtype is DType.F32:
+        return f"tl.sqrt_rn({args[0]})"
+    if fn in ("where", "abs", "floor", "ceil", "sqrt"):
+        return f"tl.{fn}({', '.join(args)})"
+    return f"libdevice.{_LIBDEVICE.get(fn, fn)}({', '.join(args)})"
+
+
+def takes_numbers(node: Apply) -> bool:
+    return node.fn in _INFIX and not all(isinstance(arg, Const) for arg in node.args)
+
+
+def _is_inexact(division: Apply) -> bool:
+    """The fast quotient may be two units in the last place off, which only matters where the exact one is known."""
+    near = [*division.args, *(inner for arg in division.args for inner in arg.args)]
+    return any(isinstance(x, Apply) and x.fn in SCALAR_OPS and SCALAR_OPS[x.fn].cost >= TRANSCENDENTAL for x in near)

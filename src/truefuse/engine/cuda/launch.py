@@ -1,0 +1,162 @@
+"""Kernel launches, alone and as CUDA graphs."""
+
+from __future__ import annotations
+
+import ctypes
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from truefuse.engine.cuda.driver import Device, cu, ok
+from truefuse.engine.plan import KernelCode, TensorMap
+from truefuse.ir import Var, sym
+
+_MAP_BYTES = 128
+_MAP_ALIGNMENT = 64
+# Descriptors only feed the tensor cores, and the copy engine can round float32 for them.
+_MAP_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "TFLOAT32"}
+HIDDEN_PARAMETERS = 2
+"""Triton appends pointers for global scratch and for profiling, which these kernels never use."""
+
+
+class Function:
+    """A loaded kernel."""
+
+    def __init__(self, device: Device, code: KernelCode, binary: bytes) -> None:
+        module = ok(cu.cuModuleLoadData(binary))
+        device.release_with(self, cu.cuModuleUnload, module)
+        self.code, self.handle = code, ok(cu.cuModuleGetFunction(module, code.entry.encode()))
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        ok(cu.cuFuncSetAttribute(self.handle, limit, code.shared_bytes))
+
+
+class Launcher:
+    """A function with its grid and parameters. The driver copies the parameters at each launch."""
+
+    def __init__(self, function: Function, pointer_count: int, symbols: Mapping[Var, int]) -> None:
+        code = function.code
+        self.function, self.symbols = function, symbols
+        self.grid = (*(int(sym.evaluate(size, symbols)) for size in code.grid), 1, 1)[:3]
+        self.is_empty = 0 in self.grid
+        # Each parameter gets eight bytes; a 32-bit one is read from the low half.
+        words = [0] * pointer_count + [int(sym.evaluate(size, symbols)) for size in code.scalars]
+        map_positions = []
+        for layout in code.maps:
+            map_positions.append(len(words))
+            words += [0, *(int(sym.evaluate(size, symbols)) for size in (*layout.shape, *layout.strides))]
+        self._words = (ctypes.c_int64 * (len(words) + HIDDEN_PARAMETERS))(*words)
+        addresses = [ctypes.addressof(self._words) + 8 * i for i in range(len(self._words))]
+        self._maps = ctypes.create_string_buffer(_MAP_BYTES * len(code.maps) + _MAP_ALIGNMENT)
+        first = ctypes.addressof(self._maps) + -ctypes.addressof(self._maps) % _MAP_ALIGNMENT
+        self._map_addresses = [first + _MAP_BYTES * i for i in range(len(code.maps))]
+        for position, address in zip(map_positions, self._map_addresses):
+            addresses[position] = address
+        self._parameters = (ctypes.c_void_p * len(addresses))(*addresses)
+        self._pointers: Sequence[int] = [-1] * pointer_count
+        self.node = cu.CUDA_KERNEL_NODE_PARAMS()
+        self.node.func, self.node.sharedMemBytes = function.handle, code.shared_bytes
+        self.node.gridDimX, self.node.gridDimY, self.node.gridDimZ = self.grid
+        self.node.blockDimX, self.node.blockDimY, self.node.blockDimZ = code.threads, 1, 1
+        self.node.kernelParams = ctypes.addressof(self._parameters)
+
+    def point_at(self, pointers: Sequence[int]) -> Launcher:
+        self._words[: len(pointers)] = pointers
+        for layout, address in zip(self.function.code.maps, self._map_addresses):
+            if pointers[layout.arg] != self._pointers[layout.arg] and not self.is_empty:
+                encoded = _encode(layout, pointers[layout.arg], self.symbols)
+                ctypes.memmove(address, encoded.getPtr(), _MAP_BYTES)
+        self._pointers = pointers
+        return self
+
+    def launch(self, stream: int, overlap: bool = False) -> None:
+        if self.is_empty:
+            return
+        code, config = self.function.code, cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = self.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
+        config.sharedMemBytes, config.hStream = code.shared_bytes, cu.CUstream(stream)
+        if overlap and code.overlaps:
+            attribute = cu.CUlaunchAttribute()
+            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        ok(cu.cuLaunchKernelEx(config, self.function.handle, ctypes.addressof(self._parameters), 0))
+
+
+class CudaGraph:
+    """Launches with their pointers, each after the ones listed for it. Nothing else orders them."""
+
+    def __init__(self, device: Device, launches: Sequence[tuple[Launcher, Sequence[int], Sequence[int]]]) -> None:
+        graph = ok(cu.cuGraphCreate(0))
+        device.release_with(self, cu.cuGraphDestroy, graph)
+        self.nodes: dict[int, Any] = {}
+        stand_ins: list[set[int]] = []
+        edges = []
+        for position, (launcher, pointers, after) in enumerate(launches):
+            earlier = {node for i in after for node in stand_ins[i]}
+            stand_ins.append(earlier if launcher.is_empty else {position})
+            if not launcher.is_empty:
+                self.nodes[position] = ok(cu.cuGraphAddKernelNode(graph, None, 0, launcher.point_at(pointers).node))
+                edges += [(self.nodes[i], self.nodes[position], _edge(launcher)) for i in sorted(earlier)]
+        if edges:
+            add = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
+            ok(add(graph, *(list(column) for column in zip(*edges)), len(edges)))
+        self.executable = ok(cu.cuGraphInstantiate(graph, 0))
+        device.release_with(self, cu.cuGraphExecDestroy, self.executable)
+
+    def patch(self, position: int, launcher: Launcher) -> None:
+        """Later replays use the launcher's present pointers. Those already queued keep theirs."""
+        if position in self.nodes:
+            ok(cu.cuGraphExecKernelNodeSetParams(self.executable, self.nodes[position], launcher.node))
+
+    def launch(self, stream: int) -> None:
+        ok(cu.cuGraphLaunch(self.executable, stream))
+
+    def time(self, stream: int, repeats: int, before: Callable[[], None] = lambda: None) -> float:
+        """The median seconds of a replay. `before` queues untimed work ahead of each one."""
+        events = [(ok(cu.cuEventCreate(0)), ok(cu.cuEventCreate(0))) for _ in range(repeats)]
+        try:
+            self.launch(stream)
+            for start, stop in events:
+                before()
+                ok(cu.cuEventRecord(start, stream))
+                self.launch(stream)
+                ok(cu.cuEventRecord(stop, stream))
+            ok(cu.cuStreamSynchronize(stream))
+            return statistics.median(ok(cu.cuEventElapsedTime(start, stop)) for start, stop in events) / 1e3
+        finally:
+            for event in (event for pair in events for event in pair):
+                cu.cuEventDestroy(event)
+
+
+def chain(device: Device, steps: Sequence[tuple[Launcher, Sequence[int]]]) -> CudaGraph:
+    """A graph in which each launch follows the one before."""
+    return CudaGraph(device, [(launcher, pointers, [i - 1][:i]) for i, (launcher, pointers) in enumerate(steps)])
+
+
+def _edge(to: Launcher) -> Any:
+    edge = cu.CUgraphEdgeData()
+    if to.function.code.overlaps:
+        edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+        edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    return edge
+
+
+def _encode(layout: TensorMap, pointer: int, symbols: Mapping[Var, int]) -> Any:
+    """The driver lists axes innermost first, and takes byte strides for all but that one."""
+    width = layout.dtype.itemsize
+    return ok(
+        cu.cuTensorMapEncodeTiled(
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[layout.dtype.value]}"),
+            len(layout.shape),
+            pointer + width * int(sym.evaluate(layout.offset, symbols)),
+            [cu.cuuint64_t(int(sym.evaluate(size, symbols))) for size in reversed(layout.shape)],
+            [cu.cuuint64_t(width * int(sym.evaluate(stride, symbols))) for stride in reversed(layout.strides[:-1])],
+            [cu.cuuint32_t(size) for size in reversed(layout.block)],
+            [cu.cuuint32_t(1) for _ in layout.block],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle(layout.swizzle),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )

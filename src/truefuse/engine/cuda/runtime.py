@@ -1,0 +1,216 @@
+"""A plan loaded on a GPU. Each segment is replayed as one CUDA graph on the caller's stream."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from truefuse.engine.cuda import driver
+from truefuse.engine.cuda.driver import Block, cu, ok
+from truefuse.engine.cuda.launch import CudaGraph, Function, Launcher, chain
+from truefuse.engine.plan import Plan, Segment, Space
+from truefuse.errors import EngineFileError
+from truefuse.ir import Var, sym
+
+_ALIGNMENT = 256
+_MOST_STREAMS = 16
+_GRAPHS_PER_ARENA = 4
+"""An allocator hands out the same few addresses again and again, so a few graphs make patching rare."""
+_PER_THREAD_STREAM = 2
+_PROFILED_TOGETHER = 16
+
+
+@dataclass(frozen=True, eq=False)
+class _Arena:
+    """The working memory of the calls on one stream. They run in order, so they can share it."""
+
+    slots: Block
+    zeroed: Block
+
+
+class CudaRuntime:
+    def __init__(self, plan: Plan, weights: Sequence[np.ndarray], device_index: int = 0) -> None:
+        self.device = device = driver.device(device_index)
+        if plan.target.arch != f"sm_{device.capability}":
+            raise EngineFileError(
+                f"this engine was built for {plan.target.arch}, and the {device.name} is sm_{device.capability}; "
+                "rebuild it here with: truefuse convert old.engine -o new.engine"
+            )
+        self.lock = threading.RLock()
+        self._arenas: dict[Hashable, _Arena] = {}
+        self._captured: list[tuple[Hashable, _Arena]] = []
+        with device.current():
+            self.functions = [Function(device, code, plan.modules[code.module]) for code in plan.kernels]
+            offsets = _offsets(plan.weights)
+            self._weights = Block(device, offsets[-1])
+            self.weights = [self._weights.pointer + offset for offset in offsets]
+            for address, array in zip(self.weights, weights):
+                ok(cu.cuMemcpyHtoD(address, array.ctypes.data, array.nbytes))
+            # From pageable memory a copy may return before it has landed.
+            ok(cu.cuStreamSynchronize(0))
+            self.status = int(ok(cu.cuMemHostAlloc(4, cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+            device.release_with(self, cu.cuMemFreeHost, self.status)
+        self._status = ctypes.c_int32.from_address(self.status)
+        self._status.value = 0
+
+    @property
+    def device_bytes(self) -> int:
+        """The memory held for weights and arenas."""
+        arenas = [*self._arenas.values(), *(arena for _, arena in self._captured)]
+        return self._weights.size + sum(arena.slots.size + arena.zeroed.size for arena in arenas)
+
+    def bind(self, segment: Segment, symbols: Mapping[Var, int]) -> BoundSegment:
+        return BoundSegment(self, segment, dict(symbols))
+
+    def arena(self, stream: int, slots: int, zeroed: int) -> _Arena:
+        """The stream's arena, made anew if it is too small. The caller holds the lock."""
+        key = (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
+        found = self._arenas.get(key)
+        if found is None or found.slots.size < slots or found.zeroed.size < zeroed:
+            if found is not None:
+                slots, zeroed = max(slots, found.slots.size * 5 // 4), max(zeroed, found.zeroed.size)
+                del self._arenas[key], found
+            elif len(self._arenas) == _MOST_STREAMS:
+                del self._arenas[next(iter(self._arenas))]
+            self._arenas[key] = self._new_arena(stream, slots, zeroed)
+        return self._arenas[key]
+
+    def captured_arena(self, stream: int, slots: int, zeroed: int) -> _Arena:
+        """A caller's graph may be replayed at any later time, so it gets an arena for as long as the engine lives."""
+        capture = int(ok(cu.cuStreamGetCaptureInfo(stream))[1])
+        for owner, arena in self._captured:
+            if owner == (capture, stream) and arena.slots.size >= slots and arena.zeroed.size >= zeroed:
+                return arena
+        self._captured.append(((capture, stream), self._new_arena(stream, slots, zeroed)))
+        return self._captured[-1][1]
+
+    def _new_arena(self, stream: int, slots: int, zeroed: int) -> _Arena:
+        arena = _Arena(Block(self.device, slots), Block(self.device, zeroed))
+        if zeroed:
+            with self.device.current():
+                ok(cu.cuMemsetD8Async(arena.zeroed.pointer, 0, zeroed, stream))
+        return arena
+
+    def allocate(self, size: int, stream: int) -> Block:
+        return Block(self.device, size, stream)
+
+    def upload(self, pointer: int, data: np.ndarray, stream: int) -> None:
+        with self.device.current():
+            ok(cu.cuMemcpyHtoDAsync(pointer, data.ctypes.data, data.nbytes, stream))
+
+    def download(self, pointer: int, size: int, stream: int) -> np.ndarray:
+        data = np.empty(size, np.uint8)
+        with self.device.current():
+            if pointer == self.status:
+                ok(cu.cuStreamSynchronize(stream))
+                ctypes.memmove(data.ctypes.data, pointer, size)
+            elif size:
+                ok(cu.cuMemcpyDtoHAsync(data.ctypes.data, pointer, size, stream))
+            ok(cu.cuStreamSynchronize(stream))
+        return data
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        with self.device.current():
+            ok(cu.cuMemcpyDtoDAsync(destination, source, size, stream))
+
+    def synchronize(self, stream: int) -> None:
+        with self.device.current():
+            ok(cu.cuStreamSynchronize(stream))
+
+    def take_status(self) -> int:
+        if status := self._status.value:
+            self._status.value = 0
+        return status
+
+
+class BoundSegment:
+    def __init__(self, runtime: CudaRuntime, segment: Segment, symbols: Mapping[Var, int]) -> None:
+        self.runtime, self.segment = runtime, segment
+        self.slots, self.zeroed = (
+            _offsets(int(sym.evaluate(size, symbols)) for size in sizes) for sizes in (segment.slots, segment.zeroed)
+        )
+        self.launchers = [Launcher(runtime.functions[x.kernel], len(x.args), symbols) for x in segment.launches]
+        first = {Space.INPUT: 0, Space.OUTPUT: len(segment.reads)}
+        outside = [[first[ref.space] + ref.index for ref in x.args if ref.space in first] for x in segment.launches]
+        self._outside = {position: pointers for position, pointers in enumerate(outside) if pointers}
+        self._graphs: dict[tuple[int, int], dict[tuple[int, ...], CudaGraph]] = {}
+
+    def __call__(self, pointers: tuple[int, ...], stream: int) -> None:
+        runtime = self.runtime
+        if not runtime.device.is_current():
+            with runtime.device.current():
+                return self(pointers, stream)
+        with runtime.lock:
+            # The default stream cannot be captured.
+            if stream and ok(cu.cuStreamIsCapturing(stream)):
+                return self._launch_each(pointers, stream)
+            arena = runtime.arena(stream, self.slots[-1], self.zeroed[-1])
+            graphs = self._graphs.get((arena.slots.pointer, arena.zeroed.pointer))
+            graph = (graphs and graphs.get(pointers)) or self._graph_for(pointers, arena)
+            return graph.launch(stream)
+
+    def step(self, pointers: tuple[int, ...], after: Callable[[int, Sequence[int]], None]) -> None:
+        runtime = self.runtime
+        with runtime.lock, runtime.device.current():
+            arena = runtime.arena(0, self.slots[-1], self.zeroed[-1])
+            for position, launcher in enumerate(self.launchers):
+                addresses = self._addresses(position, pointers, arena)
+                launcher.point_at(addresses).launch(0)
+                ok(cu.cuStreamSynchronize(0))
+                after(position, addresses)
+
+    def profile(self, pointers: tuple[int, ...], repeats: int) -> list[float]:
+        """Each launch is timed as a chain of its own copies, which spreads the cost of starting a graph."""
+        seconds = []
+
+        def measure(position: int, addresses: Sequence[int]) -> None:
+            graph = chain(self.runtime.device, [(self.launchers[position], addresses)] * _PROFILED_TOGETHER)
+            seconds.append(graph.time(0, repeats, before=lambda: graph.launch(0)) / _PROFILED_TOGETHER)
+
+        self.step(pointers, measure)
+        return seconds
+
+    def _launch_each(self, pointers: tuple[int, ...], stream: int) -> None:
+        arena, started = self.runtime.captured_arena(stream, self.slots[-1], self.zeroed[-1]), False
+        for position, launcher in enumerate(self.launchers):
+            launcher.point_at(self._addresses(position, pointers, arena)).launch(stream, overlap=started)
+            started = started or not launcher.is_empty
+
+    def _graph_for(self, pointers: tuple[int, ...], arena: _Arena) -> CudaGraph:
+        key = arena.slots.pointer, arena.zeroed.pointer
+        if key not in self._graphs and len(self._graphs) == _MOST_STREAMS:
+            del self._graphs[next(iter(self._graphs))]
+        graphs = self._graphs.setdefault(key, {})
+        if len(graphs) < _GRAPHS_PER_ARENA:
+            launches = enumerate(zip(self.launchers, self.segment.launches))
+            graph = CudaGraph(
+                self.runtime.device, [(x, self._addresses(i, pointers, arena), y.after) for i, (x, y) in launches]
+            )
+        else:
+            graph = graphs.pop(old := next(iter(graphs)))
+            for position, used in self._outside.items():
+                if any(old[i] != pointers[i] for i in used):
+                    graph.patch(position, self.launchers[position].point_at(self._addresses(position, pointers, arena)))
+        graphs[pointers] = graph
+        return graph
+
+    def _addresses(self, position: int, pointers: tuple[int, ...], arena: _Arena) -> list[int]:
+        tables: dict[Space, tuple[int, Sequence[int]]] = {
+            Space.INPUT: (0, pointers),
+            Space.OUTPUT: (0, pointers[len(self.segment.reads) :]),
+            Space.WEIGHT: (0, self.runtime.weights),
+            Space.SLOT: (arena.slots.pointer, self.slots),
+            Space.ZEROED: (arena.zeroed.pointer, self.zeroed),
+            Space.STATUS: (self.runtime.status, [0]),
+        }
+        return [tables[ref.space][0] + tables[ref.space][1][ref.index] for ref in self.segment.launches[position].args]
+
+
+def _offsets(sizes: Iterable[int]) -> list[int]:
+    """Where each part begins when they lie one after another, and then the total."""
+    return [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]

@@ -1,0 +1,152 @@
+"""Runs the CUDA back end's kernels in Triton's interpreter, with no GPU.
+
+The source is the very one that would be compiled. The interpreter lives in a process of its own, because it must be
+switched on before Triton is imported. Its bfloat16 is not to be trusted.
+"""
+
+import ctypes
+import functools
+import multiprocessing
+import os
+import re
+import runpy
+import tempfile
+import types
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from truefuse.backends.cuda import CudaBackend
+from truefuse.backends.cuda.backend import candidates
+from truefuse.backends.cuda.compiler import Compiled
+from truefuse.engine.plan import KernelCode, Space
+from truefuse.ir import sym
+from truefuse.ir.scalar import SCALAR_OPS
+
+MARGIN = 64
+
+
+def first(found):
+    return found[0]
+
+
+class InterpretedBackend(CudaBackend):
+    """Renders the candidate that `pick` chooses for each kernel, and compiles nothing."""
+
+    def __init__(self, arch="sm_90", pick=first):
+        super().__init__(arch)
+        self.pick = pick
+
+    def choose(self, users, options):
+        rendered = {kernel: self.pick(candidates(kernel, self.gpu, options.tf32)).render() for kernel in users}
+        return {
+            kernel: Compiled(x, KernelCode(x.entry, 0, x.source, x.symbols, (x.blocks,), maps=x.maps), b"")
+            for kernel, x in rendered.items()
+        }
+
+
+class InterpretedRuntime:
+    """A runtime for `Executor`, over host memory."""
+
+    def __init__(self, lowered, weights):
+        self.lowered, self.weights, self.status = lowered, weights, np.zeros(1, np.int32)
+
+    def bind(self, segment, symbols):
+        def size(x):
+            return int(sym.evaluate(x, symbols))
+
+        def run(pointers, stream):
+            slots = [np.full(size(x), 0xFF, np.uint8) for x in segment.slots]
+            tables = {
+                Space.INPUT: pointers,
+                Space.OUTPUT: pointers[len(segment.reads) :],
+                Space.WEIGHT: [x.ctypes.data for x in self.weights],
+                Space.SLOT: [x.ctypes.data for x in slots],
+                Space.STATUS: [self.status.ctypes.data],
+            }
+            zeroed = [np.zeros(size(x), np.uint8) for x in segment.zeroed]
+            tables[Space.ZEROED] = [x.ctypes.data for x in zeroed]
+            for launch, buffers in zip(segment.launches, self.lowered.buffers[segment]):
+                code = self.lowered.plan.kernels[launch.kernel]
+                if size(code.grid[0]):
+                    lengths = [size(x.size) * x.dtype.itemsize for x in buffers]
+                    arrays = [_at(tables[ref.space][ref.index], n) for ref, n in zip(launch.args, lengths)]
+                    job = (code.source, code.entry, arrays, [size(x) for x in code.scalars])
+                    for array, result in zip(arrays, _interpreter().submit(_launch, *job).result()):
+                        array[...] = result
+            assert not any(x.any() for x in zeroed), "a kernel left its counters set"
+
+        return run
+
+    def allocate(self, size, stream):
+        array = np.full(size, 0xFF, np.uint8)
+        return types.SimpleNamespace(pointer=array.ctypes.data, array=array)
+
+    def upload(self, pointer, data, stream):
+        ctypes.memmove(pointer, data.ctypes.data, data.nbytes)
+
+    def download(self, pointer, size, stream):
+        return _at(pointer, size).copy()
+
+    def copy(self, destination, source, size, stream):
+        ctypes.memmove(destination, source, size)
+
+    def synchronize(self, stream):
+        pass
+
+    def take_status(self):
+        status, self.status[0] = int(self.status[0]), 0
+        return status
+
+
+def _at(pointer, size):
+    return np.frombuffer((ctypes.c_char * size).from_address(pointer), np.uint8) if size else np.empty(0, np.uint8)
+
+
+@functools.cache
+def _interpreter():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
+
+
+def _start():
+    os.environ["TRITON_INTERPRET"] = "1"
+    np.seterr(all="ignore")
+
+
+def _stand_ins():
+    """For what the interpreter lacks: libdevice and dependent launch."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def from_numpy(function):
+        def call(*args):
+            data = np.asarray(function(*(x.handle.data for x in args)), args[0].handle.data.dtype)
+            return tl.tensor(interpreter.TensorHandle(data, args[0].handle.dtype), args[0].type)
+
+        return call
+
+    names = {"round": "rint", "rem": "fmod"}
+    libdevice = types.SimpleNamespace(**{names.get(k, k): from_numpy(op.numpy) for k, op in SCALAR_OPS.items()})
+    return {"libdevice": libdevice, "gdc_wait": lambda: None, "gdc_launch_dependents": lambda: None}
+
+
+@functools.cache
+def _module(source):
+    folder = _module.folder = getattr(_module, "folder", None) or tempfile.TemporaryDirectory()
+    path = Path(folder.name, f"kernel{hash(source)}.py")
+    path.write_text(re.sub(r"tl\.inline_asm_elementwise\(ask.*|from triton.language.extra.cuda .*", "pass", source))
+    return runpy.run_path(str(path), _stand_ins())
+
+
+def _launch(source, entry, arrays, sizes):
+    """Each array lies between margins that read as NaN, and that no kernel may change."""
+    import torch
+
+    module = _module(source)
+    names = {"fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
+    kinds = [re.sub(r"\*([a-z]+)", lambda m: names[m[1]], kind) for kind in module["SIGNATURE"].values() if "*" in kind]
+    padded = [torch.from_numpy(np.pad(array, MARGIN, constant_values=0xFF)).clone() for array in arrays]
+    module[f"launch_{entry}"](*(x[MARGIN:].view(getattr(torch, kind)) for x, kind in zip(padded, kinds)), *sizes)
+    assert all((x[:MARGIN] == 0xFF).all() and (x[-MARGIN:] == 0xFF).all() for x in padded), "stored out of bounds"
+    return [x[MARGIN:-MARGIN].numpy() for x in padded]

@@ -1,0 +1,164 @@
+"""Small graphs that between them reach every GPU template, with sizes that end inside a tile."""
+
+import numpy as np
+
+from truefuse import ops
+from truefuse.backends.base import Options
+from truefuse.build.lower import lower, pack_weights
+from truefuse.engine.executor import Executor
+from truefuse.ir import DType, Tracer, interpret, primitives, sym
+from truefuse.ir.scalar import COMBINERS, SCALAR_OPS
+
+F16, F32, I32, I64 = DType.F16, DType.F32, DType.I32, DType.I64
+PROGRAMS = {}
+
+
+class Maker:
+    """Hands out inputs and parameters, and remembers random contents for them."""
+
+    def __init__(self, tracer):
+        self.tracer, self.random, self.inputs, self.parameters = tracer, np.random.default_rng(0), [], {}
+
+    def draw(self, dtype, shape, scale=1.0):
+        shape = [sym.hint(size) for size in shape]
+        values = self.random.standard_normal(shape) * scale if dtype.is_float else self.random.integers(-9, 10, shape)
+        return np.asarray(values > 0 if dtype is DType.BOOL else values).astype(dtype.numpy)
+
+    def given(self, array, shape=None):
+        self.inputs.append(array)
+        return self.tracer.input(f"x{len(self.inputs)}", DType.of(array.dtype), shape or array.shape)
+
+    def input(self, dtype, *shape):
+        return self.given(self.draw(dtype, shape), shape)
+
+    def weight(self, dtype, *shape):
+        self.parameters[name := f"w{len(self.parameters)}"] = self.draw(dtype, shape, np.prod(shape[1:]) ** -0.5)
+        return ops.parameter(name, dtype, shape)
+
+    def conv(self, x, filters, taps, stride=1, groups=1, dilation=1):
+        weight = self.weight(x.dtype, filters, x.shape[1] // groups, *[taps] * (x.ndim - 2))
+        geometry = [[value] * (x.ndim - 2) for value in (stride, (taps // 2, taps // 2), dilation)]
+        return ops.maximum(ops.cast(primitives.conv(x, weight, *geometry, groups), x.dtype), -0.5)
+
+
+def program(function):
+    PROGRAMS[function.__name__] = function
+    return function
+
+
+@program
+def linear(m, dtype=F16, depth=256):
+    x = m.input(dtype, 2, 35, depth)
+    y = ops.widen(ops.linear(x, m.weight(dtype, 72, depth), m.weight(dtype, 72)))
+    return [ops.cast(y * (1 + ops.erf(y)), dtype) + m.input(dtype, 2, 35, 72)]
+
+
+@program
+def linear_float32(m):
+    return linear(m, F32, 40)
+
+
+@program
+def odd_matmuls(m):
+    rows = sym.symbol("rows", 1, 100, 37)
+    batched = ops.matmul(m.input(F16, 3, rows, 21), m.input(F16, 3, 21, 19))
+    vector = ops.linear(m.input(F32, 1, 200), m.weight(F32, 13, 200))
+    return [batched, vector, ops.matmul(m.input(I32, 5, 7), m.input(I32, 7, 3))]
+
+
+@program
+def convolution(m):
+    return [m.conv(m.conv(m.input(F16, 2, 64, 7, 6), 64, 3), 24, 1, stride=2)]
+
+
+@program
+def odd_convolutions(m):
+    stem = m.conv(m.input(F16, sym.symbol("batch", 1, 8, 2), 3, 13, 11), 18, 7, stride=2)
+    joined = m.conv(ops.concat([stem, ops.narrow(stem, 1, 0, 3)], 1), 32, 3, dilation=2)
+    return [m.conv(joined, 32, 3, groups=2), m.conv(m.input(F32, 1, 16, 8, 8), 16, 3, groups=16)]
+
+
+@program
+def attention(m):
+    q, k, v = (m.input(F16, 2, 2, length, 24) for length in (40, 150, 150))
+    mask = m.random.random((2, 1, 40, 150)) > 0.4
+    mask[0, 0, 3] = False
+    return [ops.attention(q, k, v, m.given(mask)), ops.attention(k, k, v, causal=True)]
+
+
+@program
+def rows(m):
+    x, long, columns = m.input(F16, 5, 70), m.input(F32, 2, 5003) + 100, m.input(F32, 90, 20)
+    normed = (ops.widen(x) - ops.mean(ops.widen(x), -1, True)) * ops.rsqrt(ops.var(ops.widen(x), -1, True))
+    dynamic = m.input(F32, 3, sym.symbol("length", 0, hint=75))
+    flags = ops.any(m.input(DType.BOOL, 3, 70), 1)
+    return [normed, ops.var(long, 1), ops.max(columns, 0), ops.softmax(dynamic), ops.argmax(x, 1), flags]
+
+
+@program
+def rearranging(m):
+    x, index = m.input(F32, 3, 10, 12), m.given(np.array([9, -10, 3, 3, 0]))
+    padded = [ops.pad(x, [(0, 0), (2, 1), (3, 2)], mode, 7) for mode in ("constant", "reflect", "wrap")]
+    windows = ops.view(x, (3, 5, 12, 3), lambda n, h, w, i: (n, 2 * h + i - 1, w), -np.inf)
+    return [*padded, ops.transpose(x, (2, 0, 1)) + 1, ops.take(x, index, 1), ops.max(windows, 3), ops.nonzero(x > 1.5)]
+
+
+@program
+def scatters(m):
+    at = m.given(m.random.integers(-1, 7, 40))
+    bases = [(m.input(dtype, 6), m.input(dtype, 40)) for dtype in (F32, DType.I8)]
+    return [ops.scatter(base, [at], updates, combine) for base, updates in bases for combine in COMBINERS]
+
+
+@program
+def scans_and_sorts(m):
+    keys = m.draw(F32, (2, 45)).round(1)
+    keys[0, :4] = np.nan, -0.0, 0.0, -np.inf
+    x = m.given(keys)
+    sums = [ops.cumsum(m.input(I64, 3, 70), axis) for axis in (0, 1)]
+    return [*sums, primitives.scan(x, "max", 1), primitives.argsort(x, 1), primitives.argsort(x, 1, True, 5)]
+
+
+@program
+def scalar_operations(m):
+    special = np.array([0.0, -0.0, 0.5, -2.5, 1.0, 6.0, np.inf, np.nan], np.float32)
+    pairs = [(m.given(np.repeat(special, 8)), m.given(np.tile(special, 8)))]
+    pairs += [(m.input(dtype, 64), m.input(dtype, 64)) for dtype in (I64, DType.U8, DType.BOOL)]
+    applied = [
+        (name, pair[: op.arity]) for name, op in SCALAR_OPS.items() for pair in pairs if op.accepts(pair[0].dtype)
+    ]
+    results = [primitives.elementwise(name, *operands) for name, operands in applied if name != "where"]
+    half = m.input(F16, 64)
+    return [*results, ops.bitcast(half, DType.I16), ops.cast(half * 9, DType.I8), ops.where(half > 0, half, -0.0)]
+
+
+def traced(name):
+    with Tracer() as tracer:
+        outputs = PROGRAMS[name](maker := Maker(tracer))
+    return tracer.finish(outputs), maker
+
+
+def assert_runs_right(graph, maker, backend, make_runtime, tf32=False):
+    """Builds the graph, runs it on the maker's inputs, and compares with the NumPy interpreter."""
+    lowered = lower(graph, backend, Options(tf32=tf32))
+    runtime = make_runtime(lowered, pack_weights(lowered.folding, maker.parameters))
+    blocks = [runtime.allocate(array.nbytes, 0) for array in maker.inputs]
+    for block, array in zip(blocks, maker.inputs):
+        runtime.upload(block.pointer, array, 0)
+
+    def allocate(position, dense):
+        return (block := runtime.allocate(dense.nbytes, 0), dense), block.pointer
+
+    executor = Executor(lowered.plan, runtime)
+    expected = interpret(graph, maker.inputs, maker.parameters)
+    results = executor.run([x.pointer for x in blocks], tuple(x.shape for x in maker.inputs), 0, allocate)
+    executor.finish(0)
+    for value, (block, dense), want in zip(graph.outputs, results, expected, strict=True):
+        got = runtime.download(block.pointer, dense.nbytes, 0).view(want.dtype).reshape(dense.shape)
+        if value.dtype.is_float:
+            tolerance = {F16: 4e-3, DType.BF16: 3e-2}.get(value.dtype, 8e-3 if tf32 else 2e-5)
+            np.testing.assert_allclose(
+                got.astype(float), want.astype(float), tolerance, tolerance, err_msg=str(value.node)
+            )
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=str(value.node))
