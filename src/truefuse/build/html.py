@@ -25,7 +25,8 @@ p { margin: .4rem 0 } .dim, th { color: var(--dim) } .good { color: var(--good) 
 .scroll { overflow: auto; max-height: 34rem } table { border-collapse: collapse; width: 100%; font-size: .9rem }
 th { position: sticky; top: 0; background: var(--page); font-weight: 600; white-space: nowrap }
 th, td { text-align: left; padding: .3rem .9rem .3rem 0; border-bottom: 1px solid var(--rule); vertical-align: top }
-td { min-width: 5rem } .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums; min-width: 0 }
+td { min-width: 5rem }
+.number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums; min-width: 0 }
 a { color: var(--accent) } summary { cursor: pointer; padding: .15rem 0 }
 pre { background: var(--panel); border-radius: 8px; padding: .8rem 1rem; overflow: auto; font-size: .8rem }
 .bar { display: inline-block; height: .6rem; background: var(--accent); border-radius: 2px }

@@ -68,11 +68,11 @@ class EngineReport:
 
     def add_profile(self, profile: Profile) -> None:
         """Takes each launch's time from `Engine.profile`. Those in a branch that was not taken get none."""
-        times: dict[tuple[str, tuple[str, ...]], deque[float]] = defaultdict(deque)
+        times: dict[str, deque[float]] = defaultdict(deque)
         for row in profile.kernels:
-            times[row.kernel, row.sources].append(row.seconds)
+            times[row.kernel].append(row.seconds / row.runs)
         for launch in self.launches:
-            found = times[launch.kernel, tuple(launch.nodes)]
+            found = times[launch.kernel]
             launch.seconds = found.popleft() if found else None
 
     def __str__(self) -> str:

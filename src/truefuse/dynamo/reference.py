@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from truefuse.dynamo.boundary import EngineCall
 
 from truefuse.dynamo import reference_boundary, reference_case, reference_nodes
+from truefuse.dynamo.boundary import EngineCall
 from truefuse.dynamo.reference_eager import EagerRun, isolated
 from truefuse.engine import Engine
 from truefuse.frontends.aten import Imported, ImportOptions, Weight, source_of

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -88,7 +89,7 @@ class _Alone:
             # A user's converter may want its weights as constants.
             for real_weights in (False, True)[: 2 - self.builtin]:
                 try:
-                    with isolated(_CPU, seed=0):
+                    with isolated(_CPU, seed=0), _quiet_fake_tensors():
                         trial = self._trial(sizes, real_weights)
                 except Exception as error:
                     logging.getLogger(__name__).debug("%s does not convert at sizes %s: %r", self.node, sizes, error)
@@ -160,6 +161,21 @@ class _Alone:
         offsets, indices = traced_value(bound["offsets"]), traced_value(bound["indices"])
         starts = np.linspace(0, indices.numel(), offsets.numel(), endpoint=bool(bound.get("include_last_offset")))
         return {bound["offsets"].name: starts.astype(dtype_of(offsets.dtype).numpy)}
+
+
+@contextlib.contextmanager
+def _quiet_fake_tensors() -> Iterator[None]:
+    """They log a traceback whenever sizes do not fit an operator, which shrunken ones often do not."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+
+    def nothing(record: logging.LogRecord) -> bool:
+        return False
+
+    logger.addFilter(nothing)
+    try:
+        yield
+    finally:
+        logger.removeFilter(nothing)
 
 
 def _is_tensor(x: object) -> bool:

@@ -92,7 +92,7 @@ class Recomputer:
         exact = all(x.radius is None for x in operands)
         if node.op is Op.ELEMENTWISE:
             moved = None if exact else _elementwise(node, operands, result)
-            return _add(moved, _rounding(node, result))
+            return _add(moved, _rounding(node, operands, result))
         if node.op is Op.ARGSORT:
             return None if exact and not self.ties else _undecided_places(node, operands[0], result)
         if node.op in (Op.MATMUL, Op.CONV) and dtype.is_float:
@@ -154,13 +154,16 @@ def _on_reals(machine: Interpreter, node: Node, operands: Sequence[np.ndarray], 
     return machine.run(Node(node.op, node.inputs, attrs, [(DType.F64, node.output.shape)]), operands)[0]
 
 
-def _rounding(node: Node, result: Bounded) -> Any:
+def _rounding(node: Node, operands: list[Bounded], result: Bounded) -> Any:
     fn, dtype = node["fn"], node.output.dtype
     if not dtype.is_float or fn in _EXACT:
         return None
     if fn == "cast" and node.inputs[0].dtype.itemsize < dtype.itemsize:
         return None
     size = np.nan_to_num(abs(result.real), posinf=0)
+    if fn in ("add", "sub", "mul") and dtype is not DType.F64:
+        # Where nothing was rounded, a tie is a true tie, and how it is broken can be checked.
+        size = size * (scalar.SCALAR_OPS[fn].numpy(*(x.real for x in operands)) != result.real)
     # Approximations of these functions are accurate in absolute terms, even where the result is near zero.
     absolute = fn in ("log", "log2", "sin", "cos", "tan", "tanh", "erf", "lgamma")
     return _EPSILON[dtype] * size + absolute * _EPSILON[dtype.wide]
@@ -189,13 +192,27 @@ def _elementwise(node: Node, operands: list[Bounded], result: Bounded) -> Any:
         return np.minimum(reach, 1)
     if fn == "bitcast" or not (dtype.is_float or fn in _PIECEWISE_MONOTONIC):
         return np.where(reach > 0, np.inf, 0)
+    if fn in ("sin", "cos"):
+        return np.minimum(reach, 2)
     function = scalar.SCALAR_OPS[fn].numpy
     centre, radius = function(*(x.real for x in operands)), np.array(0.0)
     ends = [[x.real] if x.radius is None else [x.real - x.radius, x.real + x.radius] for x in operands]
     for corner in itertools.product(*ends):
         moved = function(*map(np.asarray, corner))
         radius = np.maximum(radius, np.where(moved == centre, 0, abs(moved - centre)))
-    return np.where(reach > 0, radius, 0)
+    return np.where(reach > 0, np.maximum(radius, _jump(fn, *operands)), 0)
+
+
+def _jump(fn: str, x: Bounded, y: Bounded | None = None) -> Any:
+    """How far a function leaps between the ends of its operands' ranges, where those ends alone may not show it."""
+    if fn == "tan":
+        return np.where(abs(np.cos(x.real)) <= x.reach, np.inf, 0)
+    if fn == "div" and y:
+        return np.where(abs(y.real) < y.reach, np.inf, 0)
+    if fn == "rem" and y:
+        turns = abs(x.real / y.real)
+        return np.where(abs(turns - np.rint(turns)) * abs(y.real) <= x.reach + turns * y.reach, abs(y.real), 0)
+    return 0
 
 
 def _meets_own_extreme(node: Node) -> bool:

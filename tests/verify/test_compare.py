@@ -1,0 +1,82 @@
+"""The comparison rule, on plain arrays."""
+
+import numpy as np
+import pytest
+
+from truefuse.ir import DType
+from truefuse.verify.compare import FLOORS, Tolerance, compare
+from truefuse.verify.draws import compare_distributions
+
+FLOAT32 = Tolerance(FLOORS[DType.F32])
+
+
+def normal(seed, count=1000):
+    return np.random.default_rng(seed).standard_normal(count).astype(np.float32)
+
+
+def problem(got, want, tolerance=FLOAT32, **extra):
+    return compare("y", np.asarray(got), np.asarray(want), tolerance, **extra).problem
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
+def test_tolerance_follows_the_size_of_the_values(scale):
+    want = normal(0) * np.float32(scale)
+    assert not problem(want + normal(1) * np.float32(scale * 1e-6), want)
+    assert problem(want + normal(1) * np.float32(scale * 1e-3), want)
+
+
+def test_tolerance_grows_with_the_error_of_the_source():
+    precise = normal(0).astype(np.float64)
+    want = (precise + normal(1) * 1e-3).astype(np.float32)
+    assert not problem(want + normal(2) * 2e-3, want, precise=precise)
+    assert problem(want + normal(2) * 2e-2, want, precise=precise)
+
+
+def test_agreeing_with_a_source_that_is_lost_proves_little():
+    assert compare("y", normal(0), normal(1), FLOAT32, precise=normal(2)).loose
+
+
+def test_one_wrong_element_is_found_and_located():
+    want = normal(0, 60000).reshape(20, 3000)
+    got = want.copy()
+    got[7, 123] += 0.01
+    assert problem(got, want).startswith("1 of 60000 elements differ; at [7, 123]")
+
+
+@pytest.mark.parametrize("masked", [-1e9, np.finfo(np.float32).min, -np.inf])
+def test_masked_elements_do_not_hide_the_others(masked):
+    want = np.where(normal(1) > 0.3, normal(0), np.float32(masked))
+    assert not problem(want.copy(), want)
+    assert problem(want + np.float32(0.01), want)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+def test_special_values(special):
+    finite, spoilt = np.float32([1, 2]), np.float32([1, special])
+    lenient = Tolerance(FLOORS[DType.F32], lenient=True)
+    assert problem(spoilt, finite, lenient, slack=np.full(2, np.inf))
+    assert problem(finite, spoilt)
+    assert problem(-spoilt[1:], np.float32([np.inf]))
+    assert not problem(spoilt, spoilt)
+    assert not problem(finite, spoilt, lenient)
+    assert not problem(finite, spoilt, precise=finite.astype(np.float64))
+
+
+def test_integers_are_exact_and_shapes_count():
+    assert problem([2**62], [2**62 + 1])
+    assert not problem([3, 4], [3, 5], slack=np.array([0.0, 1.0]))
+    assert problem([3, 4], [3, 5], slack=np.array([1.0, 0.0]))
+    assert "shape" in problem(np.zeros((2, 1)), np.zeros(2))
+
+
+def test_distributions():
+    rng = np.random.default_rng(0)
+
+    def draws(draw):
+        return [draw(2048) for _ in range(4)]
+
+    uniform = draws(rng.random)
+    assert not compare_distributions(draws(rng.random), uniform)
+    assert "at most" in compare_distributions(draws(lambda n: rng.random(n) ** 1.3), uniform)
+    assert "span" in compare_distributions(draws(lambda n: rng.random(n) * 1.02), uniform)
+    assert "same values" in compare_distributions([rng.random(2048)] * 4, uniform)

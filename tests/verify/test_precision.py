@@ -1,0 +1,142 @@
+"""Mixed precision keeps in float32 what must stay there, and nothing else."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import truefuse
+from tests.verify.faults import Lambda
+from truefuse.ir import DType, Op
+
+HALF = {"enabled_precisions": {torch.half}}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def mixed(model, *inputs, device="cpu", within=0.01, **settings):
+    """The reason for each node that was kept, and the compiled model."""
+    model, inputs = model.eval().to(device), [x.to(device) for x in inputs]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*errs by")
+        compiled = truefuse.compile(model, inputs, require_full_compilation=True, optimization_level=0, **settings)
+    got, want = compiled(*inputs), model(*inputs)
+    assert got.dtype is torch.float32
+    assert (got - want).norm() <= within * want.norm()
+    report = truefuse.report(compiled)
+    assert report.verified
+    return {note.name: note.reason for note in report.kept_in_float32}, compiled
+
+
+def operand_types(compiled):
+    graph = compiled._run_on_acc_0.engine.portable.graph
+    return [node.inputs[0].dtype for node in graph.nodes if node.op in (Op.MATMUL, Op.CONV, Op.ATTENTION)]
+
+
+def layers(function, count=3, width=32):
+    return Lambda(function, **{name: nn.Linear(width, width) for name in "abcd"[:count]})
+
+
+def plain():
+    return layers(lambda x, a, b, c: c(b(a(x).relu()).tanh()))
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 1))
+
+    def forward(self, x):
+        return (x + self.body(x)).relu()
+
+
+def convolutional():
+    stem = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 8)
+    return nn.Sequential(*stem, Residual(), Residual(), *head), torch.randn(2, 3, 26, 26)
+
+
+def transformer():
+    blocks = (nn.TransformerEncoderLayer(32, 2, 64, activation="gelu", batch_first=True) for _ in range(2))
+    return nn.Sequential(nn.Linear(32, 32), *blocks, nn.Linear(32, 8)), torch.randn(2, 12, 32)
+
+
+@pytest.mark.parametrize("make", [convolutional, transformer])
+def test_structure_is_that_of_a_model_cast_to_half(make, device):
+    model, x = make()
+    kept, compiled = mixed(model, x, device=device, **HALF)
+    cast = truefuse.compile(copy.deepcopy(model).half(), [x.to(device).half()], verify=False, optimization_level=0)
+    ours, theirs = (truefuse.report(module).engines[0] for module in (compiled, cast))
+    assert not kept
+    assert set(operand_types(compiled)) == {DType.F16}
+    assert len(ours.launches) <= len(theirs.launches) + 1
+    assert sum(x.traffic for x in ours.launches) <= 1.2 * sum(x.traffic for x in theirs.launches)
+
+
+def test_activations_past_the_range_of_float16(device):
+    model = layers(lambda x, a, b, c, d: d(F.layer_norm(c(b(a(x).relu()) * 1e6), [32])), count=4)
+    x = torch.randn(8, 32)
+    assert not copy.deepcopy(model).half()(x.half()).isfinite().all()
+    kept, compiled = mixed(model, x, device=device, **HALF)
+    assert set(kept) == {"mul", "linear_2"}
+    assert "float16 ends at 65504" in kept["mul"]
+    assert operand_types(compiled) == [DType.F16, DType.F16, DType.F32, DType.F16]
+
+
+def test_bfloat16_has_the_range():
+    model = layers(lambda x, a, b, c: c(b(a(x) * 1e6)))
+    kept, compiled = mixed(model, torch.randn(8, 32), within=0.03, enabled_precisions={torch.bfloat16})
+    assert not kept
+    assert set(operand_types(compiled)) == {DType.BF16}
+
+
+def test_tiny_activations():
+    kept, _ = mixed(layers(lambda x, a, b: F.linear(a(x) * 1e-8, b.weight), count=2), torch.randn(8, 32), **HALF)
+    assert "lost digits" in kept["linear_1"]
+
+
+def test_calibration_data_counts():
+    x = torch.randn(8, 32)
+    kept, compiled = mixed(plain(), x, **HALF, autocast_calibration_dataloader=[(x,), (x * 1e6,)])
+    assert "linear" in kept
+    assert compiled(x * 1e6).isfinite().all()
+
+
+def test_sampling_coordinates_keep_their_digits():
+    def warp(image, grid, flow, after):
+        return after(F.grid_sample(image, grid + 1e-3 * flow(image).permute(0, 2, 3, 1), align_corners=False))
+
+    model = Lambda(warp, flow=nn.Conv2d(4, 2, 1), after=nn.Conv2d(4, 4, 1))
+    kept, compiled = mixed(model, torch.randn(1, 4, 3, 2000), torch.rand(1, 3, 2000, 2) * 2 - 1, **HALF)
+    assert "sampling coordinates" in kept["add"]
+    assert operand_types(compiled) == [DType.F16] * 2
+
+
+def test_cancellation_breaks_the_budget():
+    model = layers(lambda x, a, b, c, d: d(c(F.layer_norm(b(a(x)) + 2000, [32]))), count=4)
+    kept, compiled = mixed(model, torch.randn(8, 32), **HALF)
+    assert "over the budget" in kept["add"]
+    assert operand_types(compiled)[0] is operand_types(compiled)[-1] is DType.F16
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ({"autocast_excluded_nodes": {"^linear_1$"}}, {"linear_1"}),
+        ({"autocast_excluded_ops": {torch.ops.aten.relu.default}}, {"relu"}),
+        ({"autocast_max_depth_of_reduction": 31}, {"linear", "linear_1", "linear_2"}),
+        ({"autocast_max_output_threshold": 50}, {"linear", "relu", "linear_1"}),
+    ],
+)
+def test_autocast_settings(setting, expected):
+    settings = {"enable_autocast": True, "autocast_low_precision_type": torch.float16, **setting}
+    x = torch.randn(8, 32) * (100 if "autocast_max_output_threshold" in setting else 1)
+    kept, compiled = mixed(plain(), x, **settings)
+    assert set(kept) == expected
+    assert operand_types(compiled).count(DType.F32) == sum(name.startswith("linear") for name in expected)
