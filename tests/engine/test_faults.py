@@ -108,7 +108,7 @@ def test_integer_division_that_would_trap_does_not(device, dtype):
 
     engine = build(trace(model, a=(dtype, (3,)), b=(dtype, (3,))), device)
     outputs = engine.run([np.array([7, 7, dtype.lowest], dtype.numpy), np.array([2, 0, -1], dtype.numpy)])
-    assert (outputs["div"][0], outputs["rem"][0], outputs["div"][2], outputs["rem"][2]) == (3, 1, dtype.lowest, 0)
+    assert (outputs["div"].tolist(), outputs["rem"].tolist()) == ([3, 0, dtype.lowest], [1, 0, 0])
 
 
 def test_out_of_memory_leaves_the_engine_working(tmp_path):

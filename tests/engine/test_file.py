@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from tests.engine import models
-from tests.engine.models import OPTIONS, assert_collects, assert_scores, build, collector, scorer, scorer_inputs, trace
+from tests.engine.models import assert_collects, assert_scores, build, collector, scorer, scorer_inputs, trace
 from truefuse import Engine, EngineFileError, InputError, ops
-from truefuse.backends import backend_for
 from truefuse.build.retarget import retarget
+from truefuse.build.settings import Settings
 from truefuse.engine import Portable, container
 from truefuse.engine.plan import Target
 from truefuse.ir import DType, Graph, interpret, primitives
@@ -71,7 +71,7 @@ def test_runs_without_frameworks_or_a_compiler(tmp_path):
 def test_format_1_opens_and_rebuilds():
     """`python -m tests.engine.write_format1` made these files. They must never be made again."""
     scores, collects = (Engine.read(FORMAT_1 / name) for name in ("scorer.engine", "collector.engine"))
-    pairs = [[retarget(engine, backend_for("cpu"), OPTIONS) for engine in (scores, collects)]]
+    pairs = [[retarget(engine, Settings(effort=0)) for engine in (scores, collects)]]
     if platform.machine() == "x86_64":
         pairs.append([scores, collects])
     for scores, collects in pairs:
@@ -89,15 +89,21 @@ def test_engine_for_another_machine_is_refused_and_rebuilt(target):
     data = Engine(plan, scorer().weights, metadata={"verified": True}, portable=scorer().portable).serialize()
     with pytest.raises(EngineFileError, match=r"truefuse convert old\.engine -o new\.engine"):
         Engine.load(data)
-    rebuilt = Engine.load(retarget(Engine.read(data), backend_for("cpu"), OPTIONS).serialize())
+    rebuilt = Engine.load(retarget(Engine.read(data), Settings(effort=0)).serialize())
     assert_scores(rebuilt.run(scorer_inputs()), scorer_inputs())
-    assert not rebuilt.verified
+    assert rebuilt.verified
+
+
+def test_rebuilt_engine_is_verified_only_if_both_builds_were():
+    verified = Engine(scorer().plan, scorer().weights, metadata={"verified": True}, portable=scorer().portable)
+    assert not retarget(verified, Settings(effort=0, verify=None)).verified
+    assert not retarget(scorer(), Settings(effort=0)).verified
 
 
 @pytest.mark.gpu
 def test_engines_move_between_the_cpu_and_a_gpu():
     for old, new in (("cpu", "cuda"), ("cuda", "cpu")):
-        engine = retarget(Engine.read(scorer(old).serialize()), backend_for(new), OPTIONS)
+        engine = retarget(Engine.read(scorer(old).serialize()), Settings(new, tf32=False, effort=0))
         assert_scores(engine.run(scorer_inputs()), scorer_inputs())
 
 
@@ -134,7 +140,7 @@ def test_engine_without_weights_says_so():
     with pytest.raises(EngineFileError, match="without its weights"):
         Engine.load(stripped.serialize())
     with pytest.raises(EngineFileError, match="refit it first"):
-        retarget(stripped, backend_for("cpu"), OPTIONS)
+        retarget(stripped, Settings(effort=0))
 
 
 def test_save_keeps_links_permissions_and_pipes(tmp_path):

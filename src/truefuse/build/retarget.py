@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from truefuse.backends.base import Backend, Options
-from truefuse.build.lower import lower, pack_weights
-from truefuse.engine import Engine, Portable
+from collections.abc import Sequence
+
+from truefuse.build.pipeline import Model, build
+from truefuse.build.settings import Settings
+from truefuse.engine import Engine
 from truefuse.errors import EngineFileError
+from truefuse.verify.interpreted import Interpreted
+from truefuse.verify.reference import Feed
 
 
-def retarget(engine: Engine, backend: Backend, options: Options) -> Engine:
-    """None of the old engine's code runs. The source model is not at hand, so the new one is marked unverified."""
+def retarget(engine: Engine, settings: Settings, examples: Sequence[Feed] = ()) -> Engine:
+    """None of the old engine's code runs.
+
+    The source model is not at hand, so the new code is checked against the graph, run by the interpreter. That makes it
+    verified only if the old engine was, which is what vouches for the graph.
+    """
     if engine.portable is None:
         raise EngineFileError("this engine carries no portable graph; build it again from the source model")
     graph, parameters = engine.portable.graph, engine.portable.parameters(engine.weights)
-    lowered = lower(graph, backend, options)
-    return Engine(
-        lowered.plan,
-        pack_weights(lowered.folding, parameters),
-        options.device_index,
-        metadata={**engine.metadata, "verified": False},
-        portable=Portable(graph, parameters, lowered.folding),
-    )
+    rebuilt = build(Model(graph, parameters, Interpreted(graph, parameters), examples), settings).engine
+    rebuilt.metadata = {**engine.metadata, "verified": engine.verified and rebuilt.verified}
+    return rebuilt

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from truefuse.backends import backend_for
-from truefuse.backends.base import Options
 from truefuse.build.retarget import retarget
 from truefuse.build.settings import Settings
 from truefuse.cli.files import Tensors
 from truefuse.cli.log import Log
 from truefuse.cli.source import Port, Source, Span, section
-from truefuse.engine import Engine, file
+from truefuse.engine import Engine
 from truefuse.engine.shapes import Binding, evaluate
 from truefuse.ir import sym
 
@@ -21,8 +19,7 @@ class EngineSource(Source):
     kind, extension = "an engine", ".engine"
 
     def __init__(self, path: Path) -> None:
-        plan, weights, metadata, portable = file.read(path)
-        self.path, self.engine = path, Engine(plan, weights, metadata=metadata, portable=portable)
+        self.path, self.engine = path, Engine.read(path)
         self.inputs, self.outputs = (list(map(port_of, each)) for each in (self.engine.inputs, self.engine.outputs))
 
     def describe(self, show: Sequence[str] = ()) -> Iterator[str]:
@@ -32,11 +29,7 @@ class EngineSource(Source):
         """Rebuilds it for another machine. Its shapes and types were fixed by the first build."""
         if spans or settings.autocast:
             raise self.cannot("change its shapes or precision: convert the model that it was built from")
-        backend = backend_for(settings.device, arch=settings.arch, device_index=settings.device_index)  # type: ignore[arg-type]
-        options = Options(
-            settings.tf32, settings.effort, settings.timing_repeats, settings.timing_cache, settings.device_index
-        )
-        return retarget(self.engine, backend, options)
+        return retarget(self.engine, settings, [example] if example else [])
 
 
 def port_of(binding: Binding) -> Port:
