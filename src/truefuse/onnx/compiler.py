@@ -100,7 +100,7 @@ def settings_from(
 def compile_imported(
     model: Model, imported: Imported, settings: Settings, example: Feed, calibration: Sequence[Feed] = ()
 ) -> pipeline.Built:
-    examples = [example] if example else []
+    examples = [example] if example or not model.inputs else []
     examples += (checked_feed(model, feed) for feed in (settings.verify.inputs if settings.verify else ()))
     name = model.proto.graph.name
     name = name if isinstance(name, str) and name.isprintable() and name else "model"

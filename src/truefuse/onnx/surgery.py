@@ -79,6 +79,9 @@ class Skeleton:
             else:
                 weights[tensor.name] = model.array(tensor)
                 graph.input.append(declare(tensor.name, weights[tensor.name]))
+        for node in walk.all_nodes(proto):
+            # An engine draws afresh on each call, and so must what it is compared with.
+            keep(node.attribute, lambda attribute: attribute.name != "seed" or bool(attribute.ref_attr_name))
         for tensor in filter(is_external, walk.stored_tensors(proto)):
             model.storage.embed(tensor)
         return Skeleton(proto, weights)

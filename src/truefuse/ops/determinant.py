@@ -1,4 +1,4 @@
-"""The determinant, by Gaussian elimination with partial pivoting."""
+"""Determinants and linear systems, by Gauss-Jordan elimination with partial pivoting."""
 
 from __future__ import annotations
 
@@ -7,27 +7,47 @@ from collections.abc import Sequence
 from truefuse.ir import DType, Value, control
 from truefuse.ops.creation import cast, full, positions, widen
 from truefuse.ops.elementwise import abs, equal, where
-from truefuse.ops.reduction import argmax
-from truefuse.ops.shape import broadcast_to, coerce, reshape
+from truefuse.ops.reduction import argmax, prod
+from truefuse.ops.shape import broadcast_shapes, broadcast_to, coerce, concat, narrow, reshape
 from truefuse.ops.sorting import pick
 
-__all__ = ["det"]
+__all__ = ["det", "eliminate"]
+
+_UNROLLED = 4
+"""Up to this size, which covers the transforms of geometry, the steps need no loop on the host."""
+
+
+def eliminate(x: Value, sides: Value | None = None) -> tuple[Value, Value]:
+    """For square matrices in the last two axes: factors whose product is the determinant, and y with x @ y = sides.
+
+    A factor of zero marks the step at which a matrix proved singular. Both results are widened.
+    """
+    size = x.shape[-1]
+    sides = full((size, 0), 0, x.dtype) if sides is None else sides
+    lead, row = broadcast_shapes(x.shape[:-2], sides.shape[:-2]), positions((size, 1), 0)
+    blocks = (coerce(part, (*part.shape[:-2], size, part.shape[-1])) for part in (x, sides))
+    matrix = widen(concat([broadcast_to(part, (*lead, *part.shape[-2:])) for part in blocks], -1))
+
+    def step(k: Value, matrix: Value, factors: Value) -> tuple[Value, Sequence[Value], Sequence[Value]]:
+        column = pick(matrix, broadcast_to(k, (*lead, size, 1)), -1)
+        best = argmax(where(row >= k, abs(column), -1), -2, keepdims=True)
+        order = where(equal(row, k), best, where(equal(row, best), k, row))
+        pivot, top = pick(column, best, -2), pick(matrix, broadcast_to(best, (*lead, 1, matrix.shape[-1])), -2)
+        top = where(equal(pivot, 0), 0, top / pivot)
+        reduced = pick(matrix, broadcast_to(order, matrix.shape), -2) - pick(column, order, -2) * top
+        factors = where(equal(row, k), where(equal(best, k), pivot, -pivot), factors)
+        return k + 1 < size, [k + 1, where(equal(row, k), top, reduced), factors], []
+
+    factors = full((*lead, size, 1), 1, matrix.dtype)
+    if isinstance(size, int) and size <= _UNROLLED:
+        for k in range(size):
+            _, matrix, factors = step(full((), k, DType.I64), matrix, factors)[1]
+    else:
+        start = full((), 0, DType.I64)
+        (_, matrix, factors), _ = control.loop(start < size, [start, matrix, factors], step)
+    return reshape(factors, (*lead, size)), narrow(matrix, -1, size, sides.shape[-1])
 
 
 def det(x: Value) -> Value:
     """The determinant of each matrix in the last two axes."""
-    lead, size = x.shape[:-2], x.shape[-1]
-    row = positions((size, 1), 0)
-
-    def eliminate(k: Value, matrix: Value, product: Value) -> tuple[Value, Sequence[Value], Sequence[Value]]:
-        column = pick(matrix, broadcast_to(k, (*lead, size, 1)), -1)
-        best = argmax(where(row >= k, abs(column), -1), -2, keepdims=True)
-        order = where(equal(row, k), best, where(equal(row, best), k, row))
-        pivot, top = pick(column, best, -2), pick(matrix, broadcast_to(best, (*lead, 1, size)), -2)
-        factors = where((row > k) & ~equal(pivot, 0), pick(column, order, -2) / pivot, 0)
-        reduced = pick(matrix, broadcast_to(order, matrix.shape), -2) - factors * top
-        return k + 1 < size, [k + 1, reduced, product * where(equal(best, k), pivot, -pivot)], []
-
-    start, matrix = full((), 0, DType.I64), widen(coerce(x, (*lead, size, size)))
-    (_, _, product), _ = control.loop(start < size, [start, matrix, full((*lead, 1, 1), 1, matrix.dtype)], eliminate)
-    return cast(reshape(product, lead), x.dtype)
+    return cast(prod(eliminate(x)[0], -1), x.dtype)

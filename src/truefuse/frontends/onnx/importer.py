@@ -214,7 +214,7 @@ class Importer:
         for node in walk.nested_nodes(nodes):
             domain = walk.domain_of(node.domain)
             if (key := (domain, node.op_type, node.overload)) in self._functions:
-                if key not in seen and len(seen) < 8 * limits.NESTING:
+                if key not in seen:
                     seen.add(key)
                     function = self._functions[key]
                     self._refuse_unknown(function.node, Scope(schemas.opsets(function, scope.opsets)), seen)

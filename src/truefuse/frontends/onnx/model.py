@@ -120,7 +120,7 @@ def load(source: ModelSource, *, external_data_dir: str | os.PathLike[str] | Non
     if external_data_dir is not None:
         folders = [Path(external_data_dir).resolve(), *folders[1:]]
     model = Model(proto, Storage(folders))
-    limits.require_within(sum(1 for _ in walk.all_nodes(proto)), limits.NODES, "a node count")
+    limits.require_within(walk.expanded_count(proto), limits.NODES, "a node count")
     for tensor in filter(is_external, walk.stored_tensors(proto)):
         model.storage.locate(tensor)
     return model

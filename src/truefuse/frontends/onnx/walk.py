@@ -35,6 +35,23 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
         yield from nested_nodes(owner.node)
 
 
+def expanded_count(model: ModelProto) -> int:
+    """The number of nodes once the model's own functions are expanded, found without expanding them."""
+    bodies = {(domain_of(f.domain), f.name, f.overload): f.node for f in model.functions}
+    counts: dict[tuple[str, str, str], int] = {}
+
+    def count(nodes: Iterable[NodeProto], depth: int) -> int:
+        limits.require_within(depth, limits.NESTING, "functions nested to a depth")
+        total = 0
+        for node in nested_nodes(nodes):
+            if (key := (domain_of(node.domain), node.op_type, node.overload)) in bodies and key not in counts:
+                counts[key] = count(bodies[key], depth + 1)
+            total += 1 + counts.get(key, 0)
+        return total
+
+    return count(model.graph.node, 0)
+
+
 def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every tensor that the model stores, wherever it is."""
     nodes = list(all_nodes(model))

@@ -1,0 +1,81 @@
+"""ONNX Runtime's own operators, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+from tests.onnx.helpers import assert_imports_right, normal, parse
+from truefuse.onnx.surgery import declare
+
+X = normal(2, 5, 16)
+V = [normal(16, seed=seed) for seed in range(3)]
+PADDED = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]], np.int32)
+ANGLES = np.outer(np.arange(12), 0.7 ** np.arange(8)).astype(np.float32)
+TABLES = [np.cos(ANGLES), np.sin(ANGLES)]
+QKV = [normal(2, 5, 16, seed=seed) for seed in range(3)]
+PAST = [normal(2, 2, 3, 8, seed=seed) for seed in range(2)]
+PROJECTION = [X, 0.3 * normal(16, 48), normal(48)]
+GROUPED = "GroupQueryAttention <num_heads = 4, kv_num_heads = 2"
+
+
+def i32(values):
+    return np.array(values, np.int32)
+
+
+def levels(*shape):
+    return np.random.default_rng(shape).integers(0, 256, shape).astype(np.uint8)
+
+
+def grouped(batch, length, past, lengths):
+    q, k, v = (normal(batch, length, width, seed=seed) for seed, width in enumerate((64, 32, 32)))
+    cache = [normal(batch, 2, past, 16, seed=seed) if past else None for seed in range(2)]
+    return [q, k, v, *cache, i32(lengths) - 1, i32(max(lengths))]
+
+
+CASES = [
+    ("Gelu", [X], "y"),
+    ("BiasGelu", [X, V[0]], "y"),
+    ("FastGelu", [X, V[0]], "y"),
+    ("QuickGelu <alpha = 1.3>", [X], "y"),
+    ("SkipLayerNormalization <epsilon = 0.1>", [X, normal(1, 5, 16), *V], 'y, "", "", sum'),
+    ("SkipSimplifiedLayerNormalization <epsilon = 0.1>", [X, QKV[1], *V[:2]], 'y, "", "", sum'),
+    (
+        "EmbedLayerNormalization",
+        [3 * PADDED, 1 - PADDED, normal(7, 16), normal(9, 16), normal(2, 16), *V[:2], PADDED],
+        "y, n, sum",
+    ),
+    ("Attention <num_heads = 2>", [*PROJECTION, PADDED], "y"),
+    ("Attention <num_heads = 2, scale = 0.2>", [*PROJECTION, i32([4, 2]), None, normal(1, 2, 5, 5)], "y"),
+    ("Attention <num_heads = 2>", [*PROJECTION, i32([4, 5, 1, 2])], "y"),
+    ("Attention <num_heads = 2, qkv_hidden_sizes = [20, 20, 8]>", PROJECTION, "y"),
+    ("Attention <num_heads = 2, unidirectional = 1>", [*PROJECTION, None, np.stack(PAST)], "y, present"),
+    ("MultiHeadAttention <num_heads = 2>", [normal(2, 3, 16), *QKV[1:], normal(48), PADDED], "y"),
+    ("MultiHeadAttention <num_heads = 2, unidirectional = 1>", [*QKV, None, None, None, *PAST], "y, keys, values"),
+    ("MultiHeadAttention <num_heads = 2>", [X, *PAST, None, None, normal(2, 1, 5, 3)], "y"),
+    ("RotaryEmbedding", [normal(2, 5, 32), np.array([3]), *TABLES], "y"),
+    ("RotaryEmbedding <interleaved = 1>", [normal(2, 2, 5, 16), np.arange(10).reshape(2, 5), *TABLES], "y"),
+    ("RotaryEmbedding <num_heads = 2, rotary_embedding_dim = 16>", [normal(2, 5, 48), np.array([0]), *TABLES], "y"),
+    (f"{GROUPED}>", grouped(2, 5, 0, [5, 5]), "y, keys, values"),
+    (f"{GROUPED}, do_rotary = 1>", grouped(2, 1, 6, [7, 4]) + TABLES, "y, keys, values"),
+    (f"{GROUPED}, local_window_size = 2>", grouped(1, 3, 4, [7]), "y, keys, values"),
+    ("FusedMatMul <alpha = 0.5, transB = 1>", [X, QKV[1]], "y"),
+    ("FusedMatMul <transBatchA = 1, transA = 1>", [normal(5, 2, 3), X], "y"),
+    ('FusedGemm <activation = "LeakyRelu", activation_alpha = 0.2, transB = 1>', [X[0], X[1], V[0][:5]], "y"),
+    ('FusedConv <activation = "Clip", activation_params = [-1.0, 0.5], pads = [1, 1]>', [X, normal(3, 5, 3)], "y"),
+    ("DynamicQuantizeMatMul", [X, levels(16, 4), np.float32(0.01), np.uint8(120)], "y"),
+    (
+        "MatMulNBits <K = 32, N = 3, block_size = 16, bits = 4>",
+        [normal(2, 32), levels(3, 2, 8), normal(6), levels(3)],
+        "y",
+    ),
+    ("MatMulNBits <K = 32, N = 3, block_size = 16, bits = 4>", [normal(2, 32), levels(3, 2, 8), normal(6)], "y"),
+]
+
+
+@pytest.mark.parametrize(("node", "operands", "outputs"), CASES, ids=[case[0].split()[0] for case in CASES])
+def test_fused_operator(node, operands, outputs):
+    feed = {f"x{i}": np.asarray(x) for i, x in enumerate(operands) if x is not None}
+    names = ", ".join(f"x{i}" if x is not None else '""' for i, x in enumerate(operands))
+    listed = ", ".join(name for name in outputs.split(", ") if name != '""')
+    model = parse(f"g () => ({listed}) {{ {outputs} = com.microsoft.{node} ({names}) }}")
+    model.graph.input.extend(declare(*item) for item in feed.items())
+    assert_imports_right(model, feed, tolerance=1e-4)
