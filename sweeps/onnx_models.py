@@ -1,6 +1,6 @@
 """Whole ONNX models.
 
-`files` compares published models with ONNX Runtime at several lengths; they come from the Hugging Face hub or its cache.
+`files` compares published models with ONNX Runtime at several lengths. They come from the Hugging Face hub.
 `zoo` exports benchmark workloads and times the engine of each export against the one built from PyTorch.
 """
 
@@ -83,9 +83,8 @@ def zoo(arguments):
             continue
         ratio = exported["seconds"] / direct["seconds"]
         figures = [f"{row['seconds'] * 1e3:8.3f} ms in {row['kernels']:3} kernels" for row in (direct, exported)]
-        print(
-            f"{'ok' if ratio <= ALLOWED_SLOWDOWN else 'SLOW':6} {name:18} PyTorch {figures[0]}, ONNX {figures[1]}: {ratio:.2f}"
-        )
+        verdict = "ok" if ratio <= ALLOWED_SLOWDOWN else "SLOW"
+        print(f"{verdict:6} {name:18} PyTorch {figures[0]}, ONNX {figures[1]}: {ratio:.2f}")
         failures += ratio > ALLOWED_SLOWDOWN
     return int(failures > 0)
 

@@ -88,7 +88,8 @@ def test_sizes_that_depend_on_the_data():
 
 def test_a_loop_that_grows_its_state_and_stops_early():
     text = """g (float[N] x, int64 trips, float limit) => (float[] grown, float[] totals) <bool go = {1}> {
-        grown, totals = Loop(trips, go, x) <body = b (int64 i, bool c, float[] state) => (bool again, float[] longer, float total) {
+        grown, totals = Loop(trips, go, x) <body = b (int64 i, bool c, float[] state)
+            => (bool again, float[] longer, float total) {
             size = Abs(x)
             longer = Concat <axis = 0> (state, size)
             total = ReduceSum <keepdims = 0> (longer)
@@ -114,7 +115,8 @@ def test_a_scan_with_axes_and_directions():
 
 def test_a_weight_first_used_in_a_branch_is_there_afterwards():
     text = """g (float[40] x, bool c) => (float[40] y) {
-        t = If(c) <then_branch = a () => (float[40] p) { p = Mul(x, w) }, else_branch = b () => (float[40] q) { q = Identity(w) }>
+        t = If(c) <then_branch = a () => (float[40] p) { p = Mul(x, w) },
+                   else_branch = b () => (float[40] q) { q = Identity(w) }>
         y = Sub(t, w)
     }"""
     assert_imports_right(
@@ -155,7 +157,8 @@ def test_one_error_lists_every_unsupported_node():
     text = """g (float[1,1,4,4] x, float[1,2,2,2] grid, bool c) => (float[] y, float[] z) {
         [first] a = local.Mystery(x)
         [second] b = com.microsoft.Enigma(a)
-        y = If(c) <then_branch = t () => (float[] p) { [third] p = local.Riddle(b) }, else_branch = e () => (float[] q) { q = Neg(x) }>
+        y = If(c) <then_branch = t () => (float[] p) { [third] p = local.Riddle(b) },
+                   else_branch = e () => (float[] q) { q = Neg(x) }>
         [fourth] z = GridSample <mode = "quintic"> (x, grid)
         [unused] u = local.Mystery(x)
     }"""
@@ -184,13 +187,15 @@ OLDER_FORMS = [
     (7, "y = AveragePool <kernel_shape = [3, 2], pads = [1, 0, 1, 1]> (x)"),
     (
         10,
-        "y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1, count_include_pad = 1, pads = [1, 1, 1, 1]> (x)",
+        "y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1, "
+        "count_include_pad = 1, pads = [1, 1, 1, 1]> (x)",
     ),
     (11, 'y = MaxPool <kernel_shape = [2, 3], strides = [2, 2], auto_pad = "SAME_LOWER"> (x)'),
     (12, "m, y = MaxPool <kernel_shape = [2, 2], storage_order = 1> (x)"),
     (
         7,
-        "r = Constant <value = float[2,5] {0, 0, 1, 4, 3, 0, 2.5, 2, 9, 9}> () y = MaxRoiPool <pooled_shape = [2, 3]> (x, r)",
+        "r = Constant <value = float[2,5] {0, 0, 1, 4, 3, 0, 2.5, 2, 9, 9}> () "
+        "y = MaxRoiPool <pooled_shape = [2, 3]> (x, r)",
     ),
     (7, "y = GlobalLpPool <p = 3> (x)"),
 ]

@@ -11,7 +11,10 @@ from truefuse import ops
 from truefuse.frontends.onnx.registry import CONVERTERS, Converter
 from truefuse.onnx import InferenceSession, ShapeRange
 
-ADD = "g (float[N,3] a, float[N,3] b) => (float[N,3] sum, float[N,3] difference) { sum = Add(a, b) difference = Sub(a, b) }"
+ADD = """g (float[N,3] a, float[N,3] b) => (float[N,3] sum, float[N,3] difference) {
+    sum = Add(a, b)
+    difference = Sub(a, b)
+}"""
 
 
 def assert_serves(session, model, *feeds):
@@ -21,7 +24,9 @@ def assert_serves(session, model, *feeds):
 
 @pytest.mark.parametrize(("opset", "mode"), [(18, "bilinear"), (20, "linear")])
 def test_grid_sample_with_a_dynamic_batch(opset, mode, device):
-    text = f'g (float[N,1,1,256] x, float[N,1,9,2] grid) => (float[N,1,1,9] y) {{ y = GridSample <mode = "{mode}"> (x, grid) }}'
+    text = f"""g (float[N,1,1,256] x, float[N,1,9,2] grid) => (float[N,1,1,9] y) {{
+        y = GridSample <mode = "{mode}"> (x, grid)
+    }}"""
     model = parse(text, opset)
     session = InferenceSession(model, device=device)
     for n in (1, 45056):

@@ -28,6 +28,9 @@ _RUNNERS: dict[str, Callable[[onnx.ModelProto], Runner]] = {
 class OnnxReference(Reference):
     """ONNX Runtime, with `onnx.reference` as its second opinion."""
 
+    floor = 2.0**-20
+    """Both round constants, and some whole functions, to float32 even in a float64 model."""
+
     def __init__(self, model: Model, imported: Imported, name: str = "ONNX Runtime") -> None:
         self.model, self.imported, self.name = model, imported, name
 

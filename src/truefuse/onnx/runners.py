@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 from onnx import ModelProto
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.onnx import ModelSource, load, walk
@@ -75,11 +77,27 @@ def runtime_runner(proto: ModelProto) -> Runner:
     return lambda feed: session.run(None, dict(feed))
 
 
+class Loop(OpRun):
+    """In the place of `onnx.reference`'s, which joins rows along the wrong axis and skips a loop with no condition."""
+
+    def need_context(self) -> bool:
+        return True
+
+    def _run(self, limit: Any, proceed: Any, *carried: Any, context: Any, body: Any, **others: Any) -> tuple[Any, ...]:
+        proceed, trips = np.array(True) if proceed is None else proceed, list[Any]()
+        while proceed and (limit is None or len(trips) < limit):
+            inputs = dict(zip(body.input_names, [np.array(len(trips)), proceed, *carried]))
+            proceed, *results = body.run(None, {**context, **inputs}, attributes=others.get("attributes"))
+            carried = tuple(results[: len(carried)])
+            trips.append(results[len(carried) :])
+        if not trips and len(self.output) > len(carried):
+            raise UnsupportedError("the rows of a loop that never runs have no known shape")
+        return (*carried, *map(np.stack, zip(*trips)))
+
+
 def evaluator_runner(proto: ModelProto) -> Runner:
     """The standard's own implementation, in NumPy."""
-    from onnx.reference import ReferenceEvaluator
-
-    evaluator = ReferenceEvaluator(proto)
+    evaluator = ReferenceEvaluator(proto, new_ops=[Loop])
 
     def run(feed: Feed) -> Sequence[Any]:
         with np.errstate(all="ignore"), warnings.catch_warnings():

@@ -131,7 +131,7 @@ class _Judge:
             return Verdict(measurement, self._describe(wrong, error, got, want) if wrong.any() else "")
         unit = size + scale
         relative = (error if slack is None else (error - slack).clip(0, None)) / unit
-        most = mean = self.tolerance.floor or FLOORS[dtype]
+        most = mean = max(self.tolerance.floor or FLOORS[dtype], self.arrays.floor)
         mean, source_error = mean / 2, None
         if precise is not None:
             own = abs(want - precise)

@@ -127,7 +127,7 @@ def _judge(trial: Trial, probe: Probe, got: Sequence[np.ndarray], want: Sequence
             # Where the parameters are out of range, the source refuses or gives NaN, and there is no distribution.
             problem = "" if (expected != expected).any() else draws.compare_distributions(ours, theirs)
         else:
-            tolerance = Tolerance(floors[value], lenient=True)
+            tolerance = Tolerance(max(floors[value], reference.floor), lenient=True)
             if problem := compare(which, array, expected, tolerance).problem:
                 precise = try_run(reference, probe.inputs, precise=True)
                 recompute = Recomputer(trial.parameters, symbols_of(graph, probe.inputs), tf32=False, ties=True)

@@ -40,6 +40,8 @@ class Reference:
     """The source model. A subclass must define `run`; each further method makes verification see or say more."""
 
     name = "the source model"
+    floor = 0.0
+    """The relative error that this implementation may have in any float type."""
 
     def run(self, inputs: Feed, *, precise: bool = False, tap: Tap | None = None) -> Sequence[Tensor]:
         """The outputs, in the order of the imported graph's. Changes neither `inputs` nor the model.

@@ -46,4 +46,6 @@ def dropout(cx: Context, x: Value, ratio: Any = None, training: Value | None = N
     if training is None or not cx.number(training, "training mode"):
         return [x, whole]
     known = 0.5 if ratio is None else cx.array(ratio, "ratio").item()
-    return list(ops.dropout(x, known)) if known else [x, whole]
+    y, kept = ops.dropout(x, known) if known else (x, whole)
+    # Both outputs must be draws in their own right: ONNX Runtime can be handed a result, but not a mask to apply.
+    return [y, kept & whole]
