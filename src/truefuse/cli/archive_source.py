@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
+import operator
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.passes import move_to_device_pass
 
 from truefuse._Input import Input
 from truefuse.build import pipeline
@@ -23,7 +22,8 @@ from truefuse.cli.errors import CommandError, blaming, refuse_placeholder
 from truefuse.cli.files import Tensors
 from truefuse.cli.log import Log
 from truefuse.cli.source import Part, Port, Source, Span, Step, section
-from truefuse.dynamo.partitioning import state_of
+from truefuse.dynamo._compiler import moved
+from truefuse.dynamo.partitioning import mutates
 from truefuse.dynamo.program import Program, attribute
 from truefuse.dynamo.reference import TorchReference
 from truefuse.dynamo.signature import TensorPort
@@ -45,7 +45,7 @@ class ArchiveSource(Source):
         self.nodes = {node.name: node for node in self.program.gm.graph.nodes}
         if sizes := [node.name for node in self.program.inputs if isinstance(node.meta.get("val"), torch.SymInt)]:
             raise CommandError(f"{path} takes the Python integers {sizes}, and the command line feeds only tensors")
-        given = {*self.program.inputs, *state_of(self.program)}
+        given = {*self.program.inputs, *_written(self.program.gm)}
         names = outputs or dict.fromkeys(node.name for node in self.program.results if _is_tensor(node))
         fitted = self.program.fitted([None] * len(self.program.inputs)).signature.ports
         least = {x.name: _smallest(x) for x in fitted if isinstance(x, TensorPort)}
@@ -59,7 +59,7 @@ class ArchiveSource(Source):
             raise CommandError(f"{path} is truncated or is not an archive from torch.export.save")
         with blaming(f"PyTorch cannot read {path} as an export archive"), open(path, "rb") as file:
             exported = torch.export.load(file)
-        return ArchiveSource(path, _moved(exported, _CPU))
+        return ArchiveSource(path, moved(exported, _CPU))
 
     def describe(self, show: Sequence[str] = ()) -> Iterator[str]:
         yield f"==== PyTorch Export Archive ====\nName: {self.path.name}"
@@ -82,7 +82,7 @@ class ArchiveSource(Source):
     def build(self, settings: Settings, spans: Mapping[str, Span], example: Tensors | None, log: Log) -> Engine:
         here = settings.device == "cuda" and settings.arch is None
         device = torch.device("cuda", settings.device_index) if here else _CPU
-        program = Program.of(_moved(self.exported, device))
+        program = Program.of(moved(self.exported, device))
         program = program.fitted([_example(spans[x.name]) if x.name in spans else None for x in program.inputs])
         module, options = self._returning_outputs(program), ImportOptions(program.ranges)
         imported = import_graph(module, program.weights, options)
@@ -224,8 +224,14 @@ def _example(span: Span) -> Any:
     return Input(min_shape=span.min, opt_shape=span.opt, max_shape=span.max)
 
 
-def _moved(exported: ExportedProgram, device: torch.device) -> ExportedProgram:
-    values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
-    if all(value.device == device for value in values if isinstance(value, torch.Tensor)):
-        return exported
-    return move_to_device_pass(copy.deepcopy(exported), device)
+def _written(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """The placeholders that some node writes to, directly or through views."""
+    for node in filter(mutates, module.graph.nodes):
+        while node.all_input_nodes and (mutates(node) or _is_view(node)):
+            node = node.all_input_nodes[0]
+        if node.op == "placeholder":
+            yield node
+
+
+def _is_view(node: fx.Node) -> bool:
+    return node.target is operator.getitem or getattr(node.target, "is_view", False)

@@ -61,7 +61,7 @@ def compile_exported(
     verbose = (debugger := debug.ACTIVE.get()) is not None and debugger.verbose
     settings = dataclasses.replace(settings, debug=settings.debug or verbose)
     with torch.no_grad():
-        module = _Compilation(_moved(exported, device), arguments, settings, device, rewrite).run()
+        module = _Compilation(moved(exported, device), arguments, settings, device, rewrite).run()
     if settings.offload_module_to_cpu:
         offload(weights_of(exported), module)
     return module
@@ -172,7 +172,7 @@ def _origins(node: fx.Node) -> list[str]:
     return [old.name for step in node.meta.get("from_node") or () for old in step.from_node]
 
 
-def _moved(exported: ExportedProgram, device: torch.device) -> ExportedProgram:
+def moved(exported: ExportedProgram, device: torch.device) -> ExportedProgram:
     values = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
     devices = {value.device for value in values if isinstance(value, torch.Tensor)}
     return exported if not devices or device in devices else move_to_device_pass(copy.deepcopy(exported), device)
