@@ -8,6 +8,23 @@ from sweeps.fuzzing.program import Program
 from sweeps.fuzzing.shrink import shrink
 from truefuse.ir import scalar
 
+CASES = {
+    "a padded row is no bias to merge": """
+        x = given((3, 8), "float32")
+        w = weight((8, 8), "float32")
+        u = weight((8, 8), "float32")
+        b = weight((1, 8), "float32")
+        p = (x @ w + F.pad(b, [0, 0, 0, 2])).t() + 1  # rounds
+        q = (x @ u).t() + 1  # rounds
+        return p, q
+    """,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reduced_case(name, device):
+    checking.check(Program.parse(CASES[name]), device)
+
 
 def assert_all_pass(device, seeds):
     results = {seed: outcome(program_for(seed, device), device, seed) for seed in seeds}

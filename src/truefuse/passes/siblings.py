@@ -70,6 +70,7 @@ def _linear(node: Node, users: dict[Value, list[Node]], facts: Facts) -> _Linear
         (other,) = (x for x in added.node.inputs if x is not result)
         source = other.node.inputs[0] if other.node.op is Op.VIEW else other
         is_row = source is other or other.node["at"][-1:] == primitives.axis_indices(other.shape)[-1:]
+        is_row = is_row and (source is other or other.node["fill"] is None)
         if is_row and facts.is_constant(source) and source.shape[-1:] == (source.size,) == result.shape[-1:]:
             result, bias = added, ops.reshape(source, result.shape[-1:])
     if len(users[result]) == 1 and users[result][0].attrs.get("fn") == "cast":
