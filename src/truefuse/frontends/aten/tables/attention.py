@@ -95,11 +95,12 @@ def multi_head_attention(
 
 @converts("_transformer_encoder_layer_fwd")
 def encoder_layer(x: Value, width: int, heads: int, *rest: Any) -> Value:
-    projections, (use_gelu, norm_first, eps), norms = rest[:4], rest[4:7], (rest[7:9], rest[9:11])
+    (use_gelu, norm_first, eps), norms = rest[4:7], (rest[7:9], rest[9:11])
     expand, shrink, (mask, mask_type) = rest[11:13], rest[13:15], rest[15:]
+    settings = (*rest[:4], mask, False, False, mask_type)
 
     def attend(x: Value) -> Any:
-        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+        return multi_head_attention(x, x, x, width, heads, *settings)[0]
 
     def feed_forward(x: Value) -> Value:
         hidden = ops.linear(x, *expand)

@@ -63,8 +63,8 @@ def mkldnn_layer(x: Value, *arguments: Any) -> list[Value | None]:
     *weights, h, c, reverse, batch_sizes, mode, width, _, has_biases = arguments[:12]
     if mode != _MKLDNN_LSTM or batch_sizes:
         raise UnsupportedError("only LSTM layers over padded sequences are converted")
-    state = [ops.reshape(part, (x.shape[1], width)) for part in (h, c)]
-    output, *final = ops.lstm(x, *state, ops.CellWeights(*weights[: 4 if has_biases else 2]), reverse=reverse)
+    hidden, cell = (ops.reshape(part, (x.shape[1], width)) for part in (h, c))
+    output, *final = ops.lstm(x, hidden, cell, ops.CellWeights(*weights[: 4 if has_biases else 2]), reverse=reverse)
     return [output, *(ops.reshape(new, old.shape) for new, old in zip(final, (h, c))), None]
 
 

@@ -113,7 +113,7 @@ def _boxes_and_images(rois: Value) -> tuple[Value, Value]:
 def _target(x: Value, given: Sequence[Any], call: Call) -> tuple[list[Size], list[Any]]:
     """The output sizes and the scales. The `vec` overloads give those as one list, and the others one by one."""
     sizes, listed = list(call.shape()[2:]), isinstance(given[0], Sequence)
-    scales = list(given[0] if listed else given * len(sizes) if len(given) == 1 else given)
+    scales = list(given[0]) if listed else list(given) * (len(sizes) // len(given))
     if not all(scale is None or isinstance(scale, int | float) for scale in scales):
         raise UnsupportedError("the scale factor is known only when the model runs")
     if listed:
