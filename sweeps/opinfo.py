@@ -61,6 +61,15 @@ def first_line(error):
     return f"{type(error).__name__}: {' '.join(dict.fromkeys([*lines[:1], *wanted[:2]]))}"[:260]
 
 
+def export_is_right(program, module, tolerance):
+    try:
+        actual, expected = (run(*module.tensors()) for run in (program.module(), module))
+        assert_same(actual, expected, tolerance, tolerance)
+    except Exception:
+        return False
+    return True
+
+
 def judge(op, samples, device, tolerance):
     """The verdict on some samples together, with the reason."""
     module = Samples(op, samples)
@@ -82,6 +91,8 @@ def judge(op, samples, device, tolerance):
     except UnsupportedError as error:
         return "refused", first_line(error)
     except Exception as error:
+        if not export_is_right(program, module, tolerance):
+            return "untraceable", "the exported program itself disagrees with eager"
         return "wrong", f"{first_line(error)} on {samples[0].summary()[:300]}"
     return "whole", ""
 

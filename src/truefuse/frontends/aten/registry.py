@@ -22,6 +22,7 @@ operator without a converter. In-place, `out=` and `_copy` variants use the conv
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -64,10 +65,11 @@ class Converter:
     function: Callable[..., Any]
     wants_call: bool
     may_alias: bool
+    family: str
 
     @property
     def name(self) -> str:
-        return f"{self.function.__module__.rpartition('.')[2]}.{self.function.__name__}"
+        return f"{self.family}.{self.function.__name__}"
 
 
 BUILT_IN: dict[str, Converter] = {}
@@ -82,9 +84,14 @@ def converts(*names: str, may_alias: bool = False, on_complex: bool = False) -> 
     operator that can return its first argument, or a view of it, although its schema does not say so. Calls with a
     complex argument or result go only to converters declared `on_complex`, which take and give `pairs.Complex`.
     """
+    # The table that makes the call, since the function itself may come straight from `ops`.
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    family = frame.f_globals["__name__"].rpartition(".")[2]
 
     def declare(function: Function) -> Function:
-        converter = Converter(function, "call" in inspect.signature(function).parameters, may_alias)
+        converter = Converter(function, "call" in inspect.signature(function).parameters, may_alias, family)
         table = ON_COMPLEX if on_complex else BUILT_IN
         for key in map(qualified, names):
             if table.setdefault(key, converter) is not converter:

@@ -233,6 +233,18 @@ def nan_to_num(x: Value, nan: float | None, positive: float | None, negative: fl
     return ops.where(ops.isnan(x), 0 if nan is None else nan, result)
 
 
+@converts("frexp", "prims.frexp")
+def frexp(x: Value) -> tuple[Value, Value]:
+    wide = ops.cast(x, DType.F64)
+    # Scaled so that a subnormal number has its exponent in the usual place.
+    shift = ops.cast(ops.abs(wide) < 2.0**-1000, DType.I64) * 64
+    bits = ops.bitcast(ops.where(shift > 0, wide * 2.0**64, wide), DType.I64)
+    mantissa = ops.bitcast(bits & ~(0x7FF << 52) | 1022 << 52, DType.F64)
+    is_usual = ops.isfinite(x) & ops.not_equal(x, 0)
+    exponent = ops.where(is_usual, ((bits >> 52) & 0x7FF) - 1022 - shift, 0)
+    return ops.where(is_usual, ops.cast(mantissa, x.dtype), x), ops.cast(exponent, DType.I32)
+
+
 @converts("logit", "special_logit")
 def logit(x: Value, eps: float | None) -> Value:
     def odds(p: Value) -> Value:
@@ -249,8 +261,8 @@ def copy_of(x: Value, *_: Any, call: Call, **_options: Any) -> Value:
     return ops.cast(x, call.dtype())
 
 
-converts("prims.clone", "prims.copy_strided", "_lazy_clone", "_pin_memory", "lift", "conj_physical")(copy_of)
-converts("type_as", "positive", "resolve_conj", "resolve_neg", "conj", "real", may_alias=True)(copy_of)
+converts("prims.clone", "prims.copy_strided", "_lazy_clone", "_pin_memory", "lift")(copy_of)
+converts("type_as", "positive", "resolve_conj", "resolve_neg", "conj", "conj_physical", "real", may_alias=True)(copy_of)
 
 
 @converts("copy", "fill", "prims.fill")

@@ -18,7 +18,8 @@ def alias(x: Value) -> Value:
     return x
 
 
-@converts("view.default", "reshape", "_unsafe_view", "_reshape_copy", "_reshape_alias", "prims.reshape")
+@converts("view.default", "reshape", "_reshape_copy", "_reshape_alias", "prims.reshape")
+@converts("_unsafe_view", may_alias=True)
 def reshape(x: Value, shape: Sequence[Size], *_strides: Any) -> Value:
     return ops.reshape(x, shape)
 
@@ -150,13 +151,15 @@ def narrow(x: Value, axis: int, start: Size | Value, length: Size) -> Value:
     return ops.narrow(x, axis, position_in(start, x.shape[axis], length), length)
 
 
-@converts("split_with_sizes", "unsafe_split_with_sizes", "split.sizes")
+@converts("split_with_sizes", "split.sizes")
+@converts("unsafe_split_with_sizes", may_alias=True)
 def split_with_sizes(x: Value, lengths: Sequence[Size], axis: int) -> list[Value]:
     ops.assume_equal(sym.total(lengths), x.shape[axis], f"the lengths {lengths} do not add up to axis {axis} of {x}")
     return ops.split(x, lengths, axis)
 
 
-@converts("split.Tensor", "unsafe_split")
+@converts("split.Tensor")
+@converts("unsafe_split", may_alias=True)
 def split(x: Value, length: Size, axis: int, *, call: Call) -> list[Value]:
     count, size = call.result_count, x.shape[axis]
     last = size - (count - 1) * length
@@ -166,7 +169,8 @@ def split(x: Value, length: Size, axis: int, *, call: Call) -> list[Value]:
     return ops.split(x, [*[length] * (count - 1), last], axis)
 
 
-@converts("chunk", "unsafe_chunk")
+@converts("chunk")
+@converts("unsafe_chunk", may_alias=True)
 def chunk(x: Value, count: int, axis: int, *, call: Call) -> list[Value]:
     return [x] * count if x.shape[axis] == 0 else split(x, sym.ceildiv(x.shape[axis], count), axis, call=call)
 

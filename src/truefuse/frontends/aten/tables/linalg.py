@@ -1,0 +1,67 @@
+"""Determinants, inverses and linear systems."""
+
+from __future__ import annotations
+
+from truefuse import ops
+from truefuse.frontends.aten.registry import converts
+from truefuse.ir import DType, Value
+
+converts("linalg_det", "det")(ops.det)
+
+
+@converts("_linalg_det")
+def det_with_factors(x: Value) -> tuple[Value, None, None]:
+    return ops.det(x), None, None
+
+
+@converts("linalg_slogdet", "slogdet")
+def slogdet(x: Value) -> list[Value]:
+    factors, _ = ops.eliminate(x)
+    sign = ops.prod(ops.sign(factors), -1)
+    return [ops.cast(part, x.dtype) for part in (sign, ops.sum(ops.log(ops.abs(factors)), -1))]
+
+
+@converts("_linalg_slogdet")
+def slogdet_with_factors(x: Value) -> list[Value | None]:
+    return [*slogdet(x), None, None]
+
+
+@converts("linalg_solve_ex")
+def solve_ex(x: Value, sides: Value, *, left: bool, check_errors: bool) -> tuple[Value, Value]:
+    """With the position, from 1, of the first zero pivot of each matrix, or 0 for a regular one."""
+    is_vector = sides.ndim == 1 or sides.shape == x.shape[:-1]
+    given = ops.expand_dims(sides, -1) if is_vector else sides
+    factors, y = ops.eliminate(*((x, given) if left else (ops.swapaxes(x, -1, -2), ops.swapaxes(given, -1, -2))))
+    y = y if left else ops.swapaxes(y, -1, -2)
+    singular = ops.equal(ops.view(factors, x.shape[:-1], lambda *i: (*[0] * (factors.ndim - len(i)), *i)), 0)
+    if check_errors:
+        ops.check(~singular, "a matrix is singular")
+    info = ops.where(ops.any(singular, -1), ops.cast(ops.argmax(singular, -1), DType.I32) + 1, 0)
+    return ops.cast(ops.squeeze(y, -1) if is_vector else y, x.dtype), info
+
+
+@converts("_linalg_solve_ex")
+def solve_with_factors(x: Value, sides: Value, **options: bool) -> tuple[Value, None, None, Value]:
+    y, info = solve_ex(x, sides, **options)
+    return y, None, None, info
+
+
+@converts("linalg_solve")
+def solve(x: Value, sides: Value, *, left: bool) -> Value:
+    return solve_ex(x, sides, left=left, check_errors=True)[0]
+
+
+@converts("linalg_inv_ex")
+def inverse_ex(x: Value, *, check_errors: bool) -> tuple[Value, Value]:
+    unit = ops.cast(ops.equal(ops.iota(x.shape, lambda *i: i[-1] - i[-2]), 0), x.dtype)
+    return solve_ex(x, unit, left=True, check_errors=check_errors)
+
+
+@converts("linalg_inv", "inverse")
+def inverse(x: Value) -> Value:
+    return inverse_ex(x, check_errors=True)[0]
+
+
+@converts("_linalg_check_errors")
+def check_errors(info: Value, name: str, *, is_matrix: bool) -> None:
+    ops.check(ops.equal(info, 0), f"{name} failed on a matrix")

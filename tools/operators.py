@@ -1,0 +1,84 @@
+"""Writes docs/operators.md from the frontends' tables of converters.
+
+python -m tools.operators
+"""
+
+import collections
+from pathlib import Path
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+
+INTRODUCTION = """\
+# Operators
+
+`python -m tools.operators` writes this page from the tables of converters. [architecture.md](architecture.md) says how
+to add an operator.
+"""
+
+ATEN = """\
+## PyTorch
+
+The {count} operators below have a converter, which also serves their in-place, `out=` and `_copy` forms. Names are in
+`torch.ops.aten` unless they say otherwise. An operator that is not listed is replaced by PyTorch's own decomposition of
+it, and compiles if all of that does. Between them, the two ways cover the Core ATen set. `dryrun=True` lists what a
+model would leave to PyTorch, with the reasons.
+
+{table}
+
+Control flow and wrappers: {control}.
+
+Tensors may be bool, signed or unsigned integers of 8 to 64 bits, float16, bfloat16, float32 or float64. Complex tensors
+work with the operators in the last row. Sparse, nested, quantised and float8 tensors stay in PyTorch.
+
+### Where an engine differs from eager
+
+| Case | What an engine does |
+|---|---|
+| `empty` and its relatives | The memory holds zeros. |
+| Random operators | They draw other numbers than eager, from a seed that PyTorch's generator gives on each call. A `generator=` argument is refused. |
+| Integer division by zero | The result is zero. |
+| A dynamic size that would change the number of results of `split`, make `squeeze` drop an axis, or take another branch of the model's Python code | The call raises `InputError`. |
+| An input that the model writes to and that overlaps another input | The call raises `InputError`. |
+| `as_strided` and `resize_` | They see an input as it was laid out in the example. Memory outside the input is refused. |
+| A parameter returned as a result | It is a copy. |
+
+### The sweep of PyTorch's operator database
+
+`python -m sweeps.opinfo` compiles the samples of every entry in `torch.testing._internal`'s database and compares
+values, dtypes, strides and aliasing with eager. It fails if one sample is wrong, or if fewer than 450 float32 entries
+compile whole. It takes `--dtype`, `--device` and `--jobs`.
+"""
+
+
+def _table(heading, families):
+    rows = (f"| {family} | {', '.join(f'`{name}`' for name in sorted(names))} |" for family, names in families.items())
+    return "\n".join([f"| Family | {heading} |", "|---|---|", *rows])
+
+
+def aten_section():
+    from truefuse.frontends.aten.control import HIGHER_ORDER
+    from truefuse.frontends.aten.dispatch import SPECIAL
+    from truefuse.frontends.aten.registry import BUILT_IN, ON_COMPLEX
+
+    def packets(keys):
+        # Prims appear only inside decompositions.
+        return {".".join(key.split(".")[:2]).removeprefix("aten.") for key in keys if not key.startswith("prims.")}
+
+    families = collections.defaultdict(set)
+    for key, converter in BUILT_IN.items():
+        families[converter.family] |= packets([key])
+    families["views"] |= packets(SPECIAL)
+    rows = {**{name: families[name] for name in sorted(families)}, "on complex tensors": packets(ON_COMPLEX)}
+    control = ", ".join(f"`{name}`" for name in sorted(HIGHER_ORDER))
+    return ATEN.format(count=len(set().union(*rows.values())), table=_table("Operators", rows), control=control)
+
+
+SECTIONS = [aten_section]
+
+
+def page():
+    return "\n".join([INTRODUCTION, *(section() for section in SECTIONS)])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
