@@ -16,7 +16,7 @@ from truefuse.engine.atomic import replacing
 from truefuse.engine.cpu import CpuRuntime
 from truefuse.engine.executor import Drive, Executor
 from truefuse.engine.limits import Limits, cpu_limits, gpu_limits
-from truefuse.engine.marshal import Marshaller
+from truefuse.engine.marshal import Marshaller, Shortcut
 from truefuse.engine.plan import Plan, Segment, Target
 from truefuse.engine.portable import Portable
 from truefuse.engine.profile import Profile, Profiler
@@ -51,6 +51,8 @@ class Engine:
         self.portable = portable
         self.inputs = tuple(Binding.of(spec) for spec in plan.program.inputs if spec.name != SEED)
         self.outputs = tuple(Binding.of(spec) for spec in plan.program.outputs)
+        self._input_names, self._output_names = ([x.name for x in side] for side in (self.inputs, self.outputs))
+        self._seed_position = next((i for i, spec in enumerate(plan.program.inputs) if spec.name == SEED), None)
 
     @classmethod
     def read(cls, source: file.FileOrBytes, device_index: int = 0) -> Engine:
@@ -183,31 +185,37 @@ class Engine:
     def _pieces(self) -> Iterator[bytes | memoryview]:
         return file.pieces(file.Contents(self.plan, self.weights, self.metadata, self.portable))
 
+    @functools.cached_property
+    def _shortcut(self) -> Shortcut | None:
+        return Shortcut(self.executor) if self.target.kind == "cpu" else None
+
     def _call(
         self, inputs: Inputs, buffers: Mapping[str, Any], stream: int | None, seed: int | None, drive: Drive | None
     ) -> dict[str, Any]:
-        named, names = self._named(inputs), [binding.name for binding in self.outputs]
+        arrays, names = self._in_order(inputs), self._output_names
+        if self._seed_position is not None:
+            bits = _seeds.getrandbits(64) if seed is None else int(seed) % 2**64
+            arrays.insert(self._seed_position, np.array(bits, np.uint64).view(np.int64))
+        if not (buffers or drive) and self._shortcut and (outputs := self._shortcut.run(arrays)) is not None:
+            return dict(zip(names, outputs))
         if unknown := [name for name in buffers if name not in names]:
             raise InputError(f"the engine has no output {unknown[0]!r}; its outputs are {names}")
-        specs = self.plan.program.inputs
-        if len(specs) > len(self.inputs):
-            bits = _seeds.getrandbits(64) if seed is None else int(seed) % 2**64
-            named[SEED] = np.array(bits, np.uint64).view(np.int64)
         call = Marshaller(self.executor, self.device_index, stream, buffers)
-        return {**dict(zip(names, call.run([named[spec.name] for spec in specs], drive))), **buffers}
+        return {**dict(zip(names, call.run(arrays, drive))), **buffers}
 
-    def _named(self, inputs: Inputs) -> dict[str, Any]:
-        names = [binding.name for binding in self.inputs]
-        if isinstance(inputs, Mapping):
+    def _in_order(self, inputs: Inputs) -> list[Any]:
+        names = self._input_names
+        if isinstance(inputs, dict | Mapping):
             if missing := [name for name in names if name not in inputs]:
                 raise InputError(f"input {missing[0]!r} is missing: the engine takes {names}, and got {list(inputs)}")
-            if unknown := [name for name in inputs if name not in names]:
-                raise InputError(f"the engine has no input {unknown[0]!r}; its inputs are {names}")
-            return dict(inputs)
+            if len(inputs) > len(names):
+                unknown = next(name for name in inputs if name not in names)
+                raise InputError(f"the engine has no input {unknown!r}; its inputs are {names}")
+            return [inputs[name] for name in names]
         if not isinstance(inputs, list | tuple) or len(inputs) != len(names):
             got = f"{len(inputs)} arrays" if isinstance(inputs, list | tuple) else f"one {type(inputs).__name__}"
             raise InputError(f"the engine takes a dict or a list of the inputs {names}, and got {got}")
-        return dict(zip(names, inputs))
+        return list(inputs)
 
     def _handle(self, stream: Any) -> int:
         if hasattr(stream, "__cuda_stream__"):

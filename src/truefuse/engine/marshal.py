@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from truefuse.engine import dlpack
 from truefuse.engine.dlpack import DeviceArray, Strided
-from truefuse.engine.executor import Drive, Executor
+from truefuse.engine.executor import CACHED_SHAPES, Direct, Drive, Executor
 from truefuse.engine.plan import ALIGNMENT, TensorSpec
 from truefuse.engine.shapes import Dense, wrong_shape
 from truefuse.errors import InputError
@@ -17,10 +19,37 @@ from truefuse.errors import InputError
 _CACHE_LINE = 64
 
 
-def aligned_empty(dense: Dense) -> np.ndarray:
-    raw = np.empty(dense.nbytes + _CACHE_LINE, np.uint8)
-    strides = [step * dense.dtype.itemsize for step in dense.strides]
-    return np.ndarray(dense.shape, dense.dtype.numpy, raw, -raw.ctypes.data % _CACHE_LINE, strides)
+def aligned_empty(dense: Dense) -> tuple[np.ndarray, int]:
+    """A new array that starts on a cache line, and its address."""
+    raw, size = np.empty(dense.nbytes + _CACHE_LINE, np.uint8), dense.dtype.itemsize
+    start = _address(raw)
+    skip = -start % _CACHE_LINE
+    return np.ndarray(dense.shape, dense.dtype.numpy, raw, skip, [step * size for step in dense.strides]), start + skip
+
+
+class Shortcut:
+    """The usual call of a CPU engine: NumPy arrays that it can read in place, in layouts that it has met before."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._direct = functools.lru_cache(CACHED_SHAPES)(functools.partial(_direct_for, executor))
+
+    def run(self, arrays: Sequence[Any]) -> list[np.ndarray] | None:
+        """The outputs, or None if the call needs a `Marshaller`."""
+        layouts, pointers = [], []
+        for array in arrays:
+            if type(array) is not np.ndarray or (pointer := _address(array)) % ALIGNMENT:
+                return None
+            layouts.append((array.shape, array.strides, array.dtype))
+            pointers.append(pointer)
+        if (direct := self._direct(*layouts)) is None:
+            return None
+        outputs = []
+        for dense in direct.outputs:
+            output, pointer = aligned_empty(dense)
+            outputs.append(output)
+            pointers.append(pointer)
+        direct.call(tuple(pointers), 0)
+        return outputs
 
 
 class Marshaller:
@@ -79,11 +108,11 @@ class Marshaller:
             self._spans.append((pointer, pointer + dense.nbytes, f"input {dense.name!r}"))
             return pointer
         if not self.on_gpu or pointer is None:
-            host = aligned_empty(dense)
+            host, pointer = aligned_empty(dense)
             host[...] = self._download(view) if isinstance(view, Strided) else view
             self._kept.append(view := host)
             if not self.on_gpu:
-                return host.ctypes.data
+                return pointer
         self._kept += (view, memory := self.runtime.allocate(max(dense.nbytes, 1), self.stream))
         if dense.nbytes and isinstance(view, Strided):
             self.runtime.copy(memory.pointer, view.pointer, dense.nbytes, self.stream)
@@ -108,8 +137,8 @@ class Marshaller:
             assert isinstance(view, np.ndarray)
             destination = view
         if not self.on_gpu:
-            array = aligned_empty(dense)
-            return (array, destination), array.ctypes.data
+            array, pointer = aligned_empty(dense)
+            return (array, destination), pointer
         memory = self.runtime.allocate(max(dense.nbytes, 1), self.stream)
         return (DeviceArray(self.runtime, self.device_index, memory, dense, self.stream), destination), memory.pointer
 
@@ -142,7 +171,27 @@ class Marshaller:
         return written
 
 
+def _direct_for(executor: Executor, *layouts: tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]]) -> Direct | None:
+    for spec, (shape, strides, dtype) in zip(executor.plan.program.inputs, layouts):
+        fits = dtype == spec.dtype.numpy and len(shape) == len(spec.shape)
+        if not (fits and _is_dense(strides, dtype.itemsize, Dense.of(spec, shape))):
+            return None
+    return executor.direct(tuple(shape for shape, _, _ in layouts))
+
+
 def _address_if_dense(view: np.ndarray | Strided, dense: Dense) -> int | None:
-    pointer, unit = (view.pointer, 1) if isinstance(view, Strided) else (view.ctypes.data, view.itemsize)
-    fits = all(size == 1 or got == step * unit for size, got, step in zip(dense.shape, view.strides, dense.strides))
-    return pointer if fits or not dense.nbytes else None
+    pointer, unit = (view.pointer, 1) if isinstance(view, Strided) else (_address(view), view.itemsize)
+    return pointer if _is_dense(view.strides, unit, dense) else None
+
+
+def _is_dense(strides: tuple[int, ...], unit: int, dense: Dense) -> bool:
+    axes = zip(dense.shape, strides, dense.strides)
+    return not dense.nbytes or all(size == 1 or given == step * unit for size, given, step in axes)
+
+
+def _address(array: np.ndarray) -> int:
+    # Several times faster than NumPy's own way, but only for a writable, row-major array of a built-in dtype.
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return array.ctypes.data

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -25,9 +26,8 @@ class Dense(NamedTuple):
 
     @staticmethod
     def of(spec: TensorSpec, shape: Sequence[int]) -> Dense:
-        strides = sym.dense_strides([max(size, 1) for size in shape], spec.order)
-        nbytes = math.prod(shape) * spec.dtype.itemsize
-        return Dense(spec.name, spec.dtype, tuple(shape), evaluate(strides, {}), nbytes)
+        shape = tuple(shape)
+        return Dense(spec.name, spec.dtype, shape, _strides(shape, spec.order), math.prod(shape) * spec.dtype.itemsize)
 
     @staticmethod
     def at(spec: TensorSpec, symbols: Mapping[Var, int]) -> Dense:
@@ -60,7 +60,12 @@ class Binding(NamedTuple):
 
 
 def evaluate(shape: Shape, symbols: Mapping[Var, int]) -> tuple[int, ...]:
-    return tuple(int(sym.evaluate(size, symbols)) for size in shape)
+    return tuple([size if type(size) is int else int(sym.evaluate(size, symbols)) for size in shape])
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: tuple[int, ...], order: tuple[int, ...]) -> tuple[int, ...]:
+    return evaluate(sym.dense_strides([max(size, 1) for size in shape], order), {})
 
 
 def describe(shape: Shape) -> str:
