@@ -15,6 +15,7 @@ from truefuse.dynamo._exporter import load, save
 from truefuse.dynamo._serializer import convert_exported_program_to_serialized_trt_engine
 from truefuse.dynamo._settings import CompilationSettings
 from truefuse.dynamo._tracer import Arguments, export, weights_of
+from truefuse.dynamo.smallest import check_smallest
 
 __all__ = ["compile", "convert_method_to_trt_engine", "load", "save"]
 
@@ -46,7 +47,10 @@ def compile(
     _check_ir(ir)
     arguments, strict = Arguments.given(inputs, arg_inputs, kwarg_inputs), settings.pop("strict", False)
     parsed = CompilationSettings.parse(settings)
-    return compile_exported(_exported(module, arguments, parsed.device, strict), arguments, parsed)
+    exported = _exported(module, arguments, parsed.device, strict)
+    if parsed.verify and not parsed.dryrun and exported is not module:
+        check_smallest(module, exported, arguments, arguments.device(parsed.device, weights_of(module)))
+    return compile_exported(exported, arguments, parsed)
 
 
 def convert_method_to_trt_engine(

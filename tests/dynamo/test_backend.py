@@ -43,7 +43,7 @@ def test_a_buffer_that_changes_between_calls_becomes_an_input():
     for _ in range(3):
         assert_close(fast(x), model(x))
         model.norm.running_mean.add_(1)
-    assert len(truefuse.report(fast).engines[0].inputs) == 3  # with the plain attribute
+    assert len(truefuse.report(fast).engines[0].inputs) == 2
 
 
 def test_dynamic_sizes_and_floats():

@@ -1,5 +1,6 @@
 import collections
 import copy
+import io
 import json
 import pickle
 
@@ -88,7 +89,7 @@ def test_one_build_serves_a_range_down_to_one(device, no_compiling):
     model = Fn(lambda ids, mask: (ids * mask).flatten().cumsum(0)[::2])
     spec = Input(min_shape=(1, 1), opt_shape=(1, 6), max_shape=(2, 9))
     fast = truefuse.compile(model, [spec, spec], device=device)
-    assert [tuple(shape) for shape in fast._run_on_acc_0.engine.inputs[:1] for shape in [shape.opt_shape]] == [(1, 6)]
+    assert fast._run_on_acc_0.engine.inputs[0].opt_shape == (1, 6)
     no_compiling()
     for shape in [(1, 1), (2, 9), (1, 5), (2, 1)]:
         ids, mask = torch.randn(2, *shape, device=device)
@@ -115,6 +116,32 @@ def test_a_range_that_the_model_cannot_serve_is_refused():
         truefuse.compile(Fn(lambda x: x + 1 if x.size(0) > 4 else x - 1), [spec], device="cpu")
     with pytest.raises(truefuse.InputError, match="traced for exactly 6"):
         truefuse.dynamo.compile(torch.export.export(nn.Tanh(), (torch.randn(6),)), [spec], device="cpu")
+
+
+def test_a_model_that_branches_on_a_size_of_one_is_refused():
+    spec = Input(min_shape=[1], opt_shape=[3], max_shape=[8])
+    with pytest.raises(truefuse.VerificationError, match="another path"):
+        truefuse.compile(Fn(lambda x: x + 1 if x.size(0) == 1 else x - 1), [spec], device="cpu")
+
+
+def test_conditions_on_sizes_outlive_saving_the_export():
+    model = Fn(lambda x: x + 1 if x.size(0) % 3 == 0 else x - 1)
+    exported = torch.export.export(model, (x := torch.randn(6),), dynamic_shapes=(({0: torch.export.Dim.AUTO},),))
+    torch.export.save(exported, file := io.BytesIO())
+    file.seek(0)
+    for program in (exported, torch.export.load(file)):
+        fast = truefuse.dynamo.compile(program, [x])
+        assert_close(fast(x[:3]), x[:3] + 1)
+        with pytest.raises(truefuse.InputError, match="traced for sizes"):
+            fast(x[:4])
+
+
+def test_truncate_double_computes_in_float32_and_keeps_the_dtypes():
+    model, x = Fn(lambda x: ((x + 1e-10) - x, x.max(0).values[1:], x[0])), torch.ones(2, 3, dtype=torch.float64)
+    assert truefuse.compile(model, [x])(x)[0].all()
+    difference, largest, view = truefuse.compile(model, [x], truncate_double=True)(x)
+    assert not difference.any() and difference.dtype == largest.dtype == torch.float64
+    assert view.data_ptr() == x.data_ptr()
 
 
 def test_buffers_are_shared_with_the_model_and_untouched_by_the_build():

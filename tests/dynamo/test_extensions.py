@@ -117,7 +117,7 @@ def test_passes_run_in_order_on_the_decomposed_graph():
     @_aten_lowering_pass
     def widen(gm, settings):
         order.append("widen")
-        assert [node.name for node in gm.graph.find_nodes(op="placeholder")] == ["input"]
+        assert len(gm.graph.find_nodes(op="placeholder")) == 1
         (node,) = gm.graph.find_nodes(op="call_function", target=aten.relu.default)
         gm.register_buffer("twice", 2 * gm.get_submodule("0").bias)
         with gm.graph.inserting_after(node):

@@ -8,6 +8,7 @@ import os
 import warnings
 import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
@@ -101,7 +102,7 @@ def save(
 
     if not isinstance(file_path, str | os.PathLike):
         return write(file_path)
-    with replacing(file_path) as file:
+    with replacing(Path(file_path)) as file:
         return write(file)
 
 
@@ -139,6 +140,11 @@ class LoadedProgram(ExportedProgram):
     def module(self, **options: Any) -> fx.GraphModule:  # type: ignore[override]
         """A compiled module again, which is quicker to call than PyTorch's form. Any option asks for the latter."""
         return super().module(**options) if options else compiled_from(self)
+
+    def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
+        plain = copy.copy(self)
+        plain.__class__ = ExportedProgram  # type: ignore[assignment]
+        return plain.run_decompositions(*args, **kwargs)
 
 
 def compiled_from(source: Any) -> CompiledModule:

@@ -60,6 +60,7 @@ class CompilationSettings:
     autocast_max_output_threshold: float | None = None
     autocast_max_depth_of_reduction: int | None = None
     autocast_calibration_dataloader: Any = None
+    autocast_error_budget: float | None = None
 
     optimization_level: int | None = None
     num_avg_timing_iters: int = 1
@@ -147,6 +148,7 @@ class CompilationSettings:
             device=device.type,
             device_index=device.index or 0,
             tf32=not self.disable_tf32,
+            truncate_double=self.truncate_double,
             effort=3 if self.optimization_level is None else self.optimization_level,
             timing_repeats=self.num_avg_timing_iters,
             timing_cache=Path(self.timing_cache_path) if self.timing_cache_path else None,
@@ -177,6 +179,7 @@ class CompilationSettings:
             tuple(sorted(name.removeprefix("torch.ops.") for name in self.autocast_excluded_ops)),
             512 if threshold is None and self.enable_autocast else threshold,
             self.autocast_max_depth_of_reduction,
+            self.autocast_error_budget,
         )
 
     def _validate(self) -> None:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 import itertools
+import os
+import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _IntWrapper
+from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 from torch.utils import _pytree as pytree
 
 from truefuse._Device import Device, usable_device
@@ -18,6 +22,8 @@ from truefuse._Input import Input
 from truefuse.errors import UnsupportedError
 
 __all__ = ["trace"]
+
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,7 @@ def export(
             marked[position] = _IntWrapper(each.value) if isinstance(each.value, int) else values[position]
             shapes[marked[position]] = each.dims
     dynamic_shapes = shapes.dynamic_shapes(module, *structure.unflatten(marked)) if len(shapes) else None
-    with torch.no_grad():
+    with torch.no_grad(), mock.patch.object(_ModuleStackTracer, "_filter_traceback_frames", _user_frames, create=True):
         return torch.export.export(module, *structure.unflatten(values), dynamic_shapes=dynamic_shapes, **options)
 
 
@@ -130,6 +136,13 @@ def _varying(leaf: Any, device: torch.device | None, shared: dict[str, Any]) -> 
     dims = {axis: _dim(leaf, axis, shared) for axis in range(len(least)) if least[axis] != most[axis]}
     # Export fixes any size that it sees as 0 or 1.
     return Varying(leaf.sample([max(n, 2) if axis in dims else n for axis, n in enumerate(typical)], device), dims)
+
+
+def _user_frames(_: object, stack: traceback.StackSummary) -> traceback.StackSummary:
+    """Export keeps only frames named "forward", which loses the line of a node that a helper function made."""
+    inside = list(itertools.dropwhile(lambda frame: frame.name != "forward", stack))
+    kept = [frame for frame in inside if not frame.filename.startswith((*_LIBRARIES, "<"))]
+    return traceback.StackSummary.from_list(kept or [frame for frame in inside if frame.name == "forward"])
 
 
 def _from_script(module: torch.jit.ScriptModule, arguments: Arguments, device: Any) -> ExportedProgram:

@@ -182,7 +182,8 @@ class _Exportable(torch.nn.Module):
         args |= {position: types.SimpleNamespace(item=number.__float__) for position, number in self._floats.items()}
         args |= {position: source and args[source[0]].size(source[1]) for position, source in self._derived.items()}
         # Node by node, so that each keeps its line of the user's source.
-        return fx.Interpreter(self._gm).run(*(args[position] for position in sorted(args)))
+        with fx.traceback.preserve_node_meta():
+            return fx.Interpreter(self._gm).run(*(args[position] for position in sorted(args)))
 
 
 def _is_weight(example: Any) -> bool:

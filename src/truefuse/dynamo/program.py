@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch import fx
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
@@ -41,11 +44,12 @@ class Program:
 
     @staticmethod
     def of(exported: ExportedProgram) -> Program:
+        _restore_guards(exported)
         specs = exported.graph_signature
         plain = all(spec.kind is OutputKind.USER_OUTPUT for spec in specs.output_specs)
         if plain and all(spec.kind is not InputKind.CUSTOM_OBJ for spec in specs.input_specs):
             weights = program_weights(exported)
-            return Program(exported.graph_module, weights, Signature.of(exported), dict(program_ranges(exported)))
+            return Program(exported.graph_module, weights, Signature.of(exported), _ranges_of(exported))
         return Program.lift(exported, unlift(exported))
 
     @staticmethod
@@ -66,7 +70,7 @@ class Program:
                     weights[made[name].name] = dataclasses.replace(weight, tensor=tensor)
                 node.replace_all_uses_with(made[name])
                 graph.erase_node(node)
-        return Program(fx.GraphModule(gm, graph), weights, Signature.of(exported), dict(program_ranges(exported)))
+        return Program(fx.GraphModule(gm, graph), weights, Signature.of(exported), _ranges_of(exported))
 
     @property
     def inputs(self) -> list[fx.Node]:
@@ -97,7 +101,61 @@ def unlift(exported: ExportedProgram) -> fx.GraphModule:
     """The graph as Torch-TensorRT's passes see it: weights are attributes, and arguments and results are flat."""
     module = exported.module(check_guards=False)
     module.graph.set_codegen(fx.graph.CodeGen())
+    _alias_written_tensors(module.graph)
     return fx.GraphModule(module, module.graph)
+
+
+def _alias_written_tensors(graph: fx.Graph) -> None:
+    """Functionalising turns a returned view of a tensor that the model wrote to into a view of its new contents."""
+    output, written = graph.output_node(), {}
+    for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        write.meta.setdefault("val", write.args[0].meta.get("val"))
+        written[write.args[1]] = write
+
+    def rebased(node: fx.Node) -> fx.Node | None:
+        if node in written or not _is_view(node) or not (base := rebased(node.all_input_nodes[0])):
+            return written.get(node)
+        return graph.node_copy(node, lambda operand: base if operand is node.args[0] else operand)
+
+    with graph.inserting_before(output):
+        output.args = fx.map_arg(output.args, lambda node: rebased(node) or node)
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.all_input_nodes[0])
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+
+
+def _shape_env(exported: ExportedProgram) -> Any:
+    mode = detect_fake_mode([node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")])
+    return mode and mode.shape_env
+
+
+def _restore_guards(exported: ExportedProgram) -> None:
+    """A program that was saved has only the text of the conditions on sizes that its trace relied on.
+
+    Testing them on the symbolic inputs puts them back in the shape environment, where the importer looks.
+    """
+    if getattr(exported, "_guards_code", None) and (env := _shape_env(exported)) and not env.guards:
+        module = exported.module(check_guards=True)
+        inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        with mock.patch.object(torch, "_assert", lambda condition, _: bool(condition)):
+            getattr(module, "_guards_fn", lambda *_: None)(*inputs)
+
+
+def _ranges_of(exported: ExportedProgram) -> Ranges:
+    """Export reports 2 as the least size of an automatic dimension, yet serves 1. Only a named `Dim` means its 2."""
+    ranges = dict(program_ranges(exported))
+    if env := _shape_env(exported):
+        named = {
+            s.name
+            for s, sources in env.var_to_sources.items()
+            for source in sources
+            if source.name in env.source_name_to_debug_name
+        }
+        ranges.update({name: (1, *rest) for name, (low, *rest) in ranges.items() if low == 2 and name not in named})
+    return ranges
 
 
 def attribute(module: torch.nn.Module, path: Any) -> Any:
@@ -146,7 +204,7 @@ def _narrow(ranges: Ranges, size: Any, least: int | None, typical: int, most: in
     """Sets the range of the symbol in a traced size, from the values that the size should take."""
     low, _, high = _extent(size, ranges)
     # Tracing assumes that a dynamic size is at least 2, yet the graph is meant to serve 0 and 1 too.
-    floor = 0 if low == 2 and high > low else low
+    floor = _extent(size, {name: (0 if span[0] <= 2 else span[0], *span[1:]) for name, span in ranges.items()})[0]
     if least is not None and most is not None and not floor <= least <= most <= high:
         traced = f"{low} to {high}" if low != high else f"exactly {low}"
         raise InputError(

@@ -15,6 +15,7 @@ from truefuse.dynamo._settings import CompilationSettings, operator_name
 from truefuse.dynamo.conversion._ConverterRegistry import DYNAMO_ATEN_CONVERTERS
 from truefuse.dynamo.lowering._decompositions import TORCH_TRT_DECOMPOSITIONS, get_decompositions
 from truefuse.dynamo.lowering.passes._aten_lowering_pass import PASSES, post_lowering
+from truefuse.dynamo.lowering.truncation import is_double, truncate_double
 from truefuse.dynamo.partitioning import mutates
 from truefuse.dynamo.program import Program, unlift
 
@@ -22,11 +23,12 @@ _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
 def has_extensions(program: Program, settings: CompilationSettings) -> bool:
-    """Whether the user's passes, decompositions, converters or exclusions need to see a decomposed graph."""
+    """Whether the user's passes, decompositions, converters or settings need to see a decomposed graph."""
     present = {node.target for node in program.gm.graph.nodes}
     named = [*settings.torch_executed_ops, *map(operator_name, [*DYNAMO_ATEN_CONVERTERS, *TORCH_TRT_DECOMPOSITIONS])]
     aten_named = any(name.startswith(("torch.ops.aten.", "torch.ops.prims.")) for name in named)
-    return bool(PASSES) or aten_named or not present.isdisjoint(TORCH_TRT_DECOMPOSITIONS)
+    truncated = settings.truncate_double and any(map(is_double, program.gm.graph.nodes))
+    return bool(PASSES) or aten_named or truncated or not present.isdisjoint(TORCH_TRT_DECOMPOSITIONS)
 
 
 def is_functional(program: Program) -> bool:
@@ -45,6 +47,9 @@ def decompose(
     gm = unlift(exported)
     if PASSES:
         gm = post_lowering(gm, settings)
+        _retrace_values(gm)
+    if settings.truncate_double:
+        truncate_double(gm)
         _retrace_values(gm)
     return Program.lift(exported, gm)
 
