@@ -126,7 +126,7 @@ def skip_connection():
 
 
 def dynamic_rows():
-    model, inputs = between(torch.tanh, rows=16)()
+    model, _ = between(torch.tanh, rows=16)()
     return model, [truefuse.Input(min_shape=(1, 24), opt_shape=(16, 24), max_shape=(40, 24))]
 
 

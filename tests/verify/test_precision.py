@@ -140,3 +140,19 @@ def test_autocast_settings(setting, expected):
     kept, compiled = mixed(plain(), x, **settings)
     assert set(kept) == expected
     assert operand_types(compiled).count(DType.F32) == sum(name.startswith("linear") for name in expected)
+
+
+def test_a_budget_that_is_asked_for_is_kept():
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(8)))
+    kept, compiled = mixed(model, torch.randn(64, 32), within=9e-4, **HALF, autocast_error_budget=9e-4)
+    assert "over the budget" in kept["linear"]
+    assert operand_types(compiled)[-1] is DType.F16
+
+
+def test_truncate_double():
+    model = layers(lambda x, a: torch.where(x > 0, a(x).softmax(-1), 1e-3) + torch.arange(32), count=1).double()
+    x = torch.randn(8, 32, dtype=torch.float64)
+    compiled = truefuse.compile(model, [x], truncate_double=True, require_full_compilation=True)
+    assert operand_types(compiled) == [DType.F32]
+    assert torch.equal(compiled(x), compiled(x).float().double())
+    torch.testing.assert_close(compiled(x), model(x), rtol=1e-6, atol=1e-6)

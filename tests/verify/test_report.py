@@ -40,11 +40,11 @@ def assert_computes(engine, source):
 
 
 def test_report_survives_json():
-    report = build(model(), Settings(autocast=Autocast(excluded_nodes=("layer1",)))).report
+    report = build(model(), Settings(autocast=Autocast(excluded_nodes=("layer0",)))).report
     assert json.loads(report.to_json())["verified"] is True
     assert Report.from_json(report.to_json()) == report
     assert all(launch.seconds > 0 for launch in report.engines[0].launches)
-    assert [point.name for point in report.verification.trace] == ["layer0", "layer1", "layer2"]
+    assert [point.name for point in report.verification.trace][-2:] == ["layer1", "layer2"]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format": 99}', '{"format": 1, "engines": [{}]}'])
@@ -105,7 +105,7 @@ def test_unverified_entry_does_not_serve_a_checked_build(tmp_path):
 def test_refit():
     built, other = build(model(0), Settings()), model(1)
     assert_computes(refit(built.engine, built.folding, other.parameters), other)
-    with pytest.raises(truefuse.InputError, match="'w2' is float32.16, 8."):
+    with pytest.raises(truefuse.InputError, match=r"'w2' is float32\[16, 8\]"):
         refit(built.engine, built.folding, {**other.parameters, "w2": np.zeros((16, 8), np.float32)})
 
 

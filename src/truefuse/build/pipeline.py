@@ -24,6 +24,7 @@ from truefuse.build.summary import summarise
 from truefuse.engine import Engine, Portable
 from truefuse.errors import InputError
 from truefuse.ir import Graph, Op
+from truefuse.passes.precision import truncate_double
 from truefuse.verify.conversions import check_conversions
 from truefuse.verify.failure import verification_error
 from truefuse.verify.probes import invent
@@ -121,14 +122,13 @@ class _Build:
         return "" if self.model.reference else "there is no source model to compare it with"
 
     def _choose_precision(self) -> Graph:
-        model = self.model
-        if self.settings.autocast is None:
-            return model.graph
+        model, settings = self.model, self.settings
+        graph = truncate_double(model.graph) if settings.truncate_double else model.graph
+        if settings.autocast is None:
+            return graph
         with self._stage("precision", "measuring ranges"):
-            data = [*model.examples, *model.calibration] or [invent(model.graph)]
-            self.precision = PrecisionChoice(
-                model.graph, model.parameters, model.reference, data, self.settings.autocast
-            )
+            data = [*model.examples, *model.calibration] or [invent(graph)]
+            self.precision = PrecisionChoice(graph, model.parameters, model.reference, data, settings.autocast)
             return self.precision.graph()
 
     def _compile_and_check(self, graph: Graph) -> Subject:
@@ -145,7 +145,7 @@ class _Build:
 
     def _compile(self, graph: Graph) -> Subject:
         if graph is not self.model.graph:
-            self._show("after mixed precision", graph)
+            self._show("after precision", graph)
         model, settings, passes = self.model, self.settings, list[tuple[str, Graph]]()
 
         def on_pass(name: str, result: Graph) -> None:
@@ -190,7 +190,10 @@ class _Build:
             report.precision, report.kept_in_float32 = choice.settings.dtype.value, choice.notes()
             report.precision_error = choice.error
             if (choice.error or 0) > choice.budget:
-                cause = choice.excuse or "no single node is to blame, and a precision budget would trade speed for it"
+                cause = (
+                    choice.excuse
+                    or "no single node is to blame, and setting an error budget would trade speed for accuracy"
+                )
                 error = f"{choice.error:.1%} in {report.precision}"
                 warnings.warn(f"an output of {report.name} errs by {error}: {cause}", stacklevel=2)
         return report

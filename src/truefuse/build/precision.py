@@ -74,7 +74,7 @@ class PrecisionChoice:
     def refine(self, subject: Subject) -> bool:
         """Keeps more in float32 if the engine errs too much. Says whether it did, so that it is built again."""
         self.excuse = ""
-        if subject.graph is subject.imported or self.measure(subject.engine) <= self.budget:
+        if subject.graph is self.narrowing.graph or self.measure(subject.engine) <= self.budget:
             return False
         if self._leaps < _MOST_LEAPS and self._keep_leaps(subject, self.data[self._worst]):
             self._leaps += 1

@@ -26,6 +26,7 @@ class Settings:
     device_index: int = 0
     arch: str | None = None
     tf32: bool = True
+    truncate_double: bool = False
     effort: int = 3
     timing_repeats: int = 1
     timing_cache: Path | None = None

@@ -14,6 +14,7 @@ from truefuse.errors import Error
 from truefuse.frontends.onnx import Imported, Model, ModelSource, import_model, load
 from truefuse.frontends.onnx.importer import Call, source_of
 from truefuse.frontends.onnx.types import holder, is_narrow, numpy_dtype
+from truefuse.ir import Source
 from truefuse.onnx import trials
 from truefuse.onnx.runners import Runner, evaluator_runner, runtime_runner
 from truefuse.onnx.surgery import Feed, Skeleton
@@ -71,6 +72,9 @@ class OnnxReference(Reference):
             if not trials.is_shape_arithmetic(call):
                 key = f"onnx {onnx.__version__} {trials.key(call)}"
                 yield Conversion(call.source, key, True, functools.partial(self._trials, call))
+
+    def source_of(self, label: str) -> Source | None:
+        return next((call.source for call in self.imported.calls if label in call.node.output), None)
 
     def _trials(self, call: Call) -> Iterator[Trial]:
         for model in trials.isolated(call, self.imported.parameters):

@@ -16,7 +16,8 @@ import ml_dtypes
 
 from truefuse.errors import UnsupportedError
 from truefuse.ir import DType, Graph, Node, Op, Source, Tracer, Value, coming_from, primitives, sym
-from truefuse.ir.graph import emit
+from truefuse.ir.graph import HOST_OPS, emit
+from truefuse.passes.rewrite import inside_out
 
 _CONTRACTIONS = (Op.MATMUL, Op.CONV, Op.ATTENTION)
 _VIEWS = (Op.RESHAPE, Op.TRANSPOSE, Op.VIEW)
@@ -41,6 +42,8 @@ class Autocast:
     def __post_init__(self) -> None:
         if not self.dtype.is_half:
             raise UnsupportedError(f"mixed precision needs float16 or bfloat16, not {self.dtype.value}")
+        if self.budget is not None and not (isinstance(self.budget, int | float) and self.budget > 0):
+            raise ValueError(f"the error budget is a positive share such as 0.01, not {self.budget!r}")
         for pattern in self.excluded_nodes:
             try:
                 re.compile(pattern)
@@ -170,6 +173,20 @@ class _Rewriter:
         for old, new in zip(node.outputs, results):
             self.define(old, primitives.cast(new, self.dtype) if rounded else new)
 
+    def add_truncated(self, node: Node) -> None:
+        as_typed = node.op in (Op.PARAMETER, Op.CONSTANT, *HOST_OPS) or node.attrs.get("fn") == "bitcast"
+        if as_typed or not node.outputs:
+            self.add(node, narrowed=False, rounded=False)
+            return
+        operands = [self.narrow(x) if x.dtype is DType.F64 else self.new[x] for x in node.inputs]
+        dtype = self.dtype if node.output.dtype is DType.F64 else node.output.dtype
+        if node.attrs.get("fn") == "cast":
+            self.define(node.output, primitives.cast(operands[0], dtype))
+        else:
+            self.define(
+                node.output, self._retyped(node, operands) if dtype is self.dtype else node.clone(operands).output
+            )
+
     def _is_narrowed(self, old: Value) -> bool:
         return self.new[old].dtype is not old.dtype
 
@@ -179,10 +196,26 @@ class _Rewriter:
         return node.op in (*_VIEWS, Op.GATHER) and not float(ml_dtypes.finfo(self.dtype.numpy).max) < fill < math.inf
 
     def _retyped(self, node: Node, operands: list[Value]) -> Value:
-        attrs = dict(node.attrs)
-        if attrs.get("fill") is not None:
-            attrs["fill"] = self.dtype.convert(attrs["fill"])
-        return emit(node.op, operands, [(self.dtype, node.output.shape)], **attrs).output
+        numbers = {key: self.dtype.convert(node[key]) for key in ("fill", "value") if node.attrs.get(key) is not None}
+        return emit(node.op, operands, [(self.dtype, node.output.shape)], **{**node.attrs, **numbers}).output
+
+
+def truncate_double(graph: Graph) -> Graph:
+    """The graph with its float64 arithmetic in float32. Inputs, outputs and parameters keep their types."""
+    return (
+        inside_out(graph, _truncated) if any(x.dtype is DType.F64 for n in graph.walk() for x in n.outputs) else graph
+    )
+
+
+def _truncated(graph: Graph) -> Graph:
+    with Tracer() as tracer:
+        rewriter = _Rewriter(DType.F32)
+        for old in graph.inputs:
+            rewriter.define(old, tracer.input(old.node["name"], old.dtype, old.shape))
+        for node in graph.nodes:
+            with coming_from(node.source):
+                rewriter.add_truncated(node)
+        return tracer.finish([rewriter.wide(x) for x in graph.outputs], graph.output_names, graph.layouts)
 
 
 def _operands(node: Node) -> tuple[Value, ...]:

@@ -15,7 +15,7 @@ from truefuse.verify.reference import Fault, Reference
 _CASES_KEPT = 16
 _CAUSES = {
     "converter": "its conversion does not compute what {reference} does",
-    "mixed precision": "it does not fit the 16-bit type",
+    "mixed precision": "it does not fit the narrower type that was asked for",
     "kernel": "the kernel {kernel} does not compute the nodes that were fused into it",
     "memory plan": "the memory plan lets an operand of the kernel {kernel} be overwritten too early",
     "launch order": "a kernel starts before one that it depends on has ended",

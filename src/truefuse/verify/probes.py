@@ -72,8 +72,9 @@ def whole_model_probes(graph: Graph, examples: Sequence[Feed], generated: bool) 
     def probe(title: str, base: Feed) -> Probe:
         varied = {name: x if values[name] in steering else _vary(x, rng, gentle) for name, x in base.items()}
         floats = {name: (varied if values[name].dtype.is_float else base)[name] for name in base}
-        zeros = {name: x if values[name].dtype.is_float else np.zeros_like(x) for name, x in floats.items()}
-        if all(value.dtype.is_float for value in values.values()):
+        free = [name for name, value in values.items() if not (value.dtype.is_float or value in steering)]
+        zeros = {**floats, **{name: np.zeros_like(base[name]) for name in free}}
+        if not free:
             return Probe(title, varied)
         return Probe(title, varied, fallback=Probe(title, floats, fallback=Probe(title, zeros)))
 
@@ -91,7 +92,7 @@ def whole_model_probes(graph: Graph, examples: Sequence[Feed], generated: bool) 
 def revealing_probes(graph: Graph, fixed: Feed) -> Iterator[Probe]:
     """Inputs for one operator that reach both signs, its kinks and bounds, the points between pixels and its tails."""
     values = {name: value for name, value in data_inputs(graph).items() if name not in fixed}
-    rng = np.random.default_rng(2)
+    rng, divisors = np.random.default_rng(2), _divisors(graph)
 
     def floats(kind: str, shape: list[int]) -> np.ndarray:
         if kind == "positive":
@@ -110,6 +111,13 @@ def revealing_probes(graph: Graph, fixed: Feed) -> Iterator[Probe]:
                 for name, x in values.items()
                 if name not in drawn
             }
+            integers.update(
+                {
+                    name: _as(x + (x == 0), values[name].dtype)
+                    for name, x in integers.items()
+                    if values[name] in divisors
+                }
+            )
             probe = Probe(f"{kind} values", {**fixed, **drawn, **integers}, fallback=probe)
         assert probe is not None
         yield probe
@@ -140,7 +148,18 @@ def _steering(graph: Graph) -> set[Value]:
             while base.node.op in (Op.VIEW, Op.RESHAPE, Op.TRANSPOSE):
                 base = base.node.inputs[0]
             found.add(base)
-    return found
+    return found | _divisors(graph)
+
+
+def _divisors(graph: Graph) -> set[Value]:
+    """The integers that something is divided by. A zero among them may end a framework's process."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.attrs.get("fn") in ("div", "rem"):
+            found.add(node.inputs[1])
+        if any(x in found and x.dtype.is_integer for x in node.outputs):
+            found.update(node.inputs)
+    return {value for value in found if value.dtype.is_integer}
 
 
 def _vary(x: np.ndarray, rng: np.random.Generator, gentle: bool) -> np.ndarray:

@@ -81,14 +81,32 @@ class Stretch:
         return found
 
     def with_views(self) -> Iterator[tuple[Value, np.ndarray]]:
-        """Also the views that kernels read those through, since a merged matmul has labels only on its slices."""
+        """Also what those are rearranged from, and their views: a merged matmul has labels only on its slices."""
         machine, arrays = Interpreter({}, dict(self.symbols)), dict(self.arrays)
         yield from self.arrays.items()
+        for value, array in self.arrays.items():
+            while (earlier := _undone(value, array, self.symbols)) is not None:
+                value, array = value.node.inputs[0], earlier
+                yield value, array
         for node in cone(self.arrays, self.arrays):
             is_view = node.op in MOVES and node.op is not Op.CONCAT and node.output not in arrays
             if is_view and node.inputs[0] in arrays and not node.inputs[0].labels:
                 arrays[node.output] = machine.run(node, [arrays[node.inputs[0]]])[0]
                 yield node.output, arrays[node.output]
+
+
+def _undone(value: Value, array: np.ndarray, symbols: Mapping[Var, int]) -> np.ndarray | None:
+    """The operand that gave `array`, if `value` has no label of its own and its node loses nothing."""
+    node = value.node
+    if value.labels or len(node.inputs) != 1:
+        return None
+    (operand,) = node.inputs
+    if node.op is Op.TRANSPOSE:
+        return array.transpose(np.argsort(node["perm"]))
+    if node.op is Op.RESHAPE and sym.variables(*operand.shape) <= symbols.keys():
+        return array.reshape([sym.evaluate(size, symbols) for size in operand.shape])
+    is_widening = node.attrs.get("fn") == "cast" and operand.dtype.wide is value.dtype
+    return array.astype(operand.dtype.numpy) if is_widening else None
 
 
 @dataclass
