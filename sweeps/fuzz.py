@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import gc
 import logging
 import math
 import multiprocessing
@@ -139,7 +140,7 @@ def sweep(options: argparse.Namespace) -> collections.Counter[str]:
                 counts[result[0]] += 1
                 if result[0] not in ("passed", "skipped"):
                     _report(worker, *result, options)
-                if counts.total() % 250 == 0:
+                if counts.total() % 100 == 0:
                     print(f"{counts.total()} programs: {dict(counts)}", flush=True)
                 workers.remove(worker)
                 seed = next(seeds, None)
@@ -149,7 +150,7 @@ def sweep(options: argparse.Namespace) -> collections.Counter[str]:
                 if seed is not None:
                     workers.append(worker if worker.process.is_alive() else Worker(options))
                     workers[-1].give(seed)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):
         pass
     finally:
         for worker in workers:
@@ -179,6 +180,8 @@ def main() -> int:
     logging.disable(logging.CRITICAL)
     # As an exit, so that each process ends the ones that it started.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    # The collector would otherwise walk all of PyTorch again and again, in every worker.
+    gc.freeze()
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("TRUEFUSE_CACHE_DIR", cache)

@@ -53,7 +53,7 @@ def check(program: Program, device: str, variant: int = 0) -> None:
     given = [line.name for line in program.of_kind("given")]
     try:
         expected = [_Expectation(program, setting, place) for setting in range(program.settings)]
-        trace = _Trace(program, place, as_exported=variant % 3 != 2)
+        trace = _Trace(program, place, as_exported=variant % 3 != 2, bounded=variant % 7 < 4)
     except Exception as error:
         raise Untraceable(f"{type(error).__name__}: {error}") from error
     call = _build(import_graph(trace.module, trace.weights, ImportOptions(trace.ranges)), device, variant)
@@ -103,11 +103,14 @@ class _Expectation:
 class _Trace:
     """The program as ATen nodes: those that export gives, or the lower ones that `torch.compile` does."""
 
-    def __init__(self, program: Program, device: str, as_exported: bool) -> None:
+    def __init__(self, program: Program, device: str, as_exported: bool, bounded: bool) -> None:
         arguments, self.env = program.arguments(0, device), ShapeEnv(duck_shape=False)
         self.sizes = {line.name: self._symbol(line.name, arguments[line.name]) for line in program.of_kind("sizes")}
         self.symbols = {name: size.node.expr for name, size in self.sizes.items()}
-        self.ranges = {symbol.name: (1, math.inf, arguments[name]) for name, symbol in self.symbols.items()}
+        self.ranges = {}
+        for line in program.of_kind("sizes"):
+            values = [line.evaluate({}, setting) for setting in range(program.settings)]
+            self.ranges[self.symbols[line.name].name] = min(*values, 1), max(values) if bounded else math.inf, values[0]
         lines = program.of_kind("given", "weight")
 
         def empty(shape: Sequence[Any], dtype: str, order: Sequence[int] = (), below: Any = None) -> torch.Tensor:

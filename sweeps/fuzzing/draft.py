@@ -65,11 +65,12 @@ class Draft:
         self.rounded: set[int] = set()
         self.weights: set[int] = set()
         self.float = rng.choice([name for name in floats for _ in range({"float32": 7, "float16": 2}.get(name, 1))])
-        names = rng.choice([[], [], [], ["n"], ["n", "m"]])
+        names = rng.choice([[], [], [], [], ["n"], ["n", "m"]])
         # The sizes that are traced differ from each other, so that tracing takes no two for one.
         traced = rng.sample([5, 6, 7, 11, 13, 19], 2)
         self.sizes = {
-            x: (at, rng.choice([1, 1, 2, 3, 4]), rng.choice([8, 16, 17, 35, 66])) for x, at in zip(names, traced)
+            x: (at, rng.choice([0, 1, 1, 1, 2, 2, 3, 4]), rng.choice([8, 16, 17, 35, 66]))
+            for x, at in zip(names, traced)
         }
         self.scopes = [dict(NAMES) for _ in range(3 if names else 1)]
         for name, values in self.sizes.items():
