@@ -278,6 +278,23 @@ def keeping_inputs(patch, device):
     patch.setattr(boundary.EngineCall, "__call__", lambda call, *arguments: right(call, *map(torch.clone, arguments)))
 
 
+def racing(right, *_):
+    """As if the last kernel had started early, which running one kernel at a time cannot show."""
+    return {name: array * 0.5 for name, array in right.items()}
+
+
+def looping():
+    def forward(x, layer):
+        def body(count, x):
+            return count + 1, layer(x).tanh()
+
+        return torch.while_loop(
+            lambda count, x: count < 3, body, (torch.zeros((), dtype=torch.long, device=x.device), x)
+        )[1]
+
+    return alone(forward, normal(37, 24), layer=partial(nn.Linear, 24, 24))()
+
+
 def recognised(change):
     def apply(node, facts):
         right = attention.recognize_attention.apply(node, facts)
@@ -459,6 +476,8 @@ FAULTS = {
         "kernel",
         "round_1",
     ),
+    "kernels race": Planted(wrapped(truefuse.Engine, "run", racing), between(torch.tanh), "launch order", "linear_1"),
+    "wrong converter inside a loop": _converter("tanh", lambda right, x: ops.erf(x), looping, "while_loop"),
     "output strides lost": Planted(
         results(lambda right, _: [x.contiguous() for x in right]),
         alone(lambda x: x.permute(0, 3, 1, 2).exp(), normal(2, 3, 4, 5)),

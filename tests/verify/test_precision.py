@@ -144,7 +144,7 @@ def test_autocast_settings(setting, expected):
 
 def test_a_budget_that_is_asked_for_is_kept():
     model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(8)))
-    kept, compiled = mixed(model, torch.randn(64, 32), within=9e-4, **HALF, autocast_error_budget=9e-4)
+    kept, compiled = mixed(model, torch.randn(64, 32), within=7e-4, **HALF, autocast_error_budget=7e-4)
     assert "over the budget" in kept["linear"]
     assert operand_types(compiled)[-1] is DType.F16
 

@@ -15,7 +15,7 @@ from truefuse.dynamo.boundary import EngineCall
 from truefuse.dynamo.reference_eager import EagerRun, isolated
 from truefuse.engine import Engine
 from truefuse.frontends.aten import Imported, ImportOptions, Weight, source_of
-from truefuse.frontends.aten.meta import TORCH_DTYPES, dtype_of, from_numpy, to_numpy
+from truefuse.frontends.aten.meta import TORCH_DTYPES, dtype_of, from_numpy, real_pairs, to_numpy
 from truefuse.frontends.aten.walker import traced_value
 from truefuse.ir import DType, Source
 from truefuse.verify.probes import data_inputs, symbols_of
@@ -50,6 +50,11 @@ class TorchReference(Reference):
             if not precise and tap is None:
                 self._last = inputs, reference_boundary.facts(self._arguments(inputs), arguments, results)
             return self._outputs(arguments, results, eager)
+
+    def results(self, inputs: Feed) -> list[Any]:
+        """What the graph returns, as eager PyTorch lays it out."""
+        with isolated(self.imported.device, seed=0):
+            return self._eager(False, None)(self.imported.boundary.argument_names, self._arguments(inputs))[1]
 
     def conversions(self) -> Iterable[Conversion]:
         def trial(module: fx.GraphModule, weights: Mapping[str, Weight], imported: Imported, fixed: Feed) -> Trial:
@@ -123,6 +128,7 @@ class TorchReference(Reference):
                 order = self.imported.graph.layouts.get(argument.name, range(array.ndim))
                 home = "cpu" if argument.on_host else device or self._home(argument.name, self.imported.device)
                 value = from_numpy(array.transpose(order)).to(home).permute(np.argsort(order).tolist())
+                value = torch.view_as_complex(value) if argument.is_complex else value
             elif argument.kind in ("size", "number"):
                 value = len(inputs[argument.name]) if argument.kind == "size" else inputs[argument.name].item()
             found.append(value)
@@ -140,7 +146,7 @@ class TorchReference(Reference):
                 outputs[described.index] = np.array(result, values[described.index].dtype.numpy)
             elif described.kind == "output":
                 outputs[described.index] = eager.owner(result) if described.steps else result
-        return outputs
+        return [real_pairs(x) if isinstance(x, torch.Tensor) else x for x in outputs]
 
 
 def _as_tensor(array: np.ndarray) -> torch.Tensor:

@@ -31,7 +31,7 @@ _CPU = torch.device("cpu")
 _SMALL = 8
 """Sizes up to this are kept. Larger ones become the next few numbers, so that they stay in order and distinct."""
 
-_TRUSTED_OPERANDS = frozenset({"lengths", "batch_sizes", "input_lengths", "target_lengths", "rois"})
+_TRUSTED_OPERANDS = frozenset({"lengths", "batch_sizes", "input_lengths", "target_lengths", "rois", "random_samples"})
 """Kernels read out of bounds unless these are consistent, so no values are made up for them."""
 
 
@@ -80,7 +80,7 @@ class _Alone:
             return order.index(x), traced_value(x).dtype, [sizes.get(size, size) for size in self.shapes[x]]
 
         described = fx.node.map_arg(self._operands(sizes), typed)
-        return f"{torch.__version__} {self.op} {described}" + ("" if self.builtin else f" {self.node.name}")
+        return f"{torch.__version__} {self.op} {self.builtin} {described}"
 
     def trials(self) -> Iterator[Trial]:
         if self.builtin and _TRUSTED_OPERANDS & {parameter.name for parameter in parameters(self.op)}:
@@ -98,7 +98,8 @@ class _Alone:
 
     def _shrinkings(self) -> Iterator[dict[int, int]]:
         """Every large size, then those of the first operand alone, then none."""
-        if self.builtin:
+        # Recurrent layers crash PyTorch, even on fake tensors, unless their weights are a whole number of gates.
+        if self.builtin and not any(parameter.name in ("hx", "hx_") for parameter in parameters(self.op)):
             first, *others = [set(shape) for shape in self.shapes.values()] or [set()]
             stated = {size for size in leaves(self._operands({})) if isinstance(size, int)}
             every = first.union(*others) if self.shapes else stated

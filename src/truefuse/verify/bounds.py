@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from truefuse.ir import DType, Graph, Node, Op, Value, Var, scalar
+from truefuse.ir.control import bind_symbols
 from truefuse.ir.interpreter import Interpreter
 from truefuse.verify.reference import Feed
 
@@ -75,17 +76,51 @@ class Recomputer:
             readers = [x for x in hosts.nodes if x.op is Op.READ_SIZE and x.serial < nodes[-1].serial]
             needed = cone([x.inputs[0] for x in readers], known)
             nodes = sorted({*nodes, *readers, *needed}, key=lambda node: node.serial)
-        machine = Interpreter(self.parameters, dict(self.symbols))
-        found = {value: Bounded(known[value]) for value in targets if value.node.op is Op.INPUT}
+        given = {value: Bounded(array) for value, array in known.items()}
         with np.errstate(all="ignore"):
-            for node in nodes:
-                operands = [Bounded(known[x]) if x in known else found[x] for x in node.inputs]
-                for value, array in zip(node.outputs, machine.run(node, [x.array for x in operands])):
-                    radius = self._radius(machine, node, operands, Bounded(array)) if bounded and array.size else None
-                    if radius is not None:
-                        radius = np.broadcast_to(np.where(np.isnan(radius), np.inf, radius), array.shape)
-                    found[value] = Bounded(array, radius)
+            found = self._run(Interpreter(self.parameters, dict(self.symbols)), nodes, given, bounded)
+        return {**{value: given[value] for value in targets if value.node.op is Op.INPUT}, **found}
+
+    def _run(
+        self, machine: Interpreter, nodes: Iterable[Node], given: Mapping[Value, Bounded], bounded: bool = True
+    ) -> dict[Value, Bounded]:
+        found: dict[Value, Bounded] = {}
+        for node in nodes:
+            operands = [given[x] if x in given else found[x] for x in node.inputs]
+            arrays = machine.run(node, [x.array for x in operands])
+            if not (bounded and arrays):
+                radii = [None] * len(arrays)
+            elif node.op in (Op.IF, Op.LOOP):
+                radii = self._control(machine, node, *operands)
+            else:
+                radii = [self._radius(machine, node, operands, Bounded(arrays[0])) if arrays[0].size else None]
+            for value, array, radius in zip(node.outputs, arrays, radii):
+                if radius is not None:
+                    radius = np.broadcast_to(np.where(np.isnan(radius), np.inf, radius), array.shape)
+                found[value] = Bounded(array, radius)
         return found
+
+    def _control(self, machine: Interpreter, node: Node, proceed: Bounded, *operands: Bounded) -> list[Any]:
+        """Follows the branch that was taken or the trips that were made, unless rounding could have changed which."""
+
+        def call(graph: Graph, arguments: Sequence[Bounded]) -> list[Bounded]:
+            inner, given = Interpreter(self.parameters, dict(machine.symbols)), dict(zip(graph.inputs, arguments))
+            bind_symbols([x.shape for x in given], [x.array.shape for x in arguments], inner.symbols)
+            found = {**given, **self._run(inner, graph.nodes, given)}
+            return [found[x] for x in graph.outputs]
+
+        undecided = [np.array(np.inf)] * len(node.outputs)
+        if node.op is Op.IF:
+            branch = node["then" if proceed.array else "otherwise"]
+            return undecided if proceed.reach else [x.radius for x in call(branch, operands)]
+        count = node["carried"]
+        carried, trips = list(operands[:count]), []
+        while proceed.array and not proceed.reach:
+            proceed, *results = call(node["body"], [*carried, *operands[count:]])
+            carried = results[:count]
+            trips.append([x.reach for x in results[count:]])
+        rows = list(map(np.stack, zip(*trips))) if trips else [None] * (len(node.outputs) - count)
+        return undecided if proceed.reach else [*(x.radius for x in carried), *rows]
 
     def _radius(self, machine: Interpreter, node: Node, operands: list[Bounded], result: Bounded) -> Any:
         dtype = DType.of(result.array.dtype)
@@ -103,7 +138,7 @@ class Recomputer:
             return _accumulation(machine, node, operands[0], result)
         if node.op is Op.SCATTER:
             return _scatter(machine, node, operands, result)
-        if exact or node.op in (Op.IF, Op.LOOP):
+        if exact:
             return None
         if node.op in MOVES:
             return _on_reals(machine, node, [x.reach for x in operands])

@@ -87,7 +87,8 @@ def _opinions(trial: Trial, probe: Probe) -> Iterator[str]:
     """What each reference that can run the probe finds wrong, until one finds nothing."""
     try:
         got = _interpret(trial, probe, 0)
-    except InputError as error:
+    except (InputError, MemoryError, ValueError) as error:
+        # The last two come from sizes that were read out of generated values.
         _log.debug("the converted node refuses %s: %s", probe.name, error)
         return
     reference: Reference | None = trial.reference

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from truefuse.engine.plan import Launch
-from truefuse.errors import InputError
 from truefuse.ir import SEED, DType, Graph, Node, Op, Source, Value, scalar
 from truefuse.verify import draws
 from truefuse.verify.bounds import Bounded, Recomputer, cone
@@ -24,6 +23,7 @@ from truefuse.verify.reference import Fault, Feed, Reference, Tap, Tensor, try_r
 from truefuse.verify.subject import FIXED_SEED, Recording, Stretch, Subject, labelled_values
 
 _ANCHORS = CONTRACTIONS | {Op.REDUCE, Op.SCAN, Op.ARGSORT, Op.SCATTER, Op.GATHER}
+_STEPS = ("floor", "ceil", "trunc", "round")
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,7 @@ class Localiser:
         self._checked: set[tuple[int, Value]] = set()
 
     def first_fault(self) -> Fault | None:
-        for doubt in self._doubts():
-            try:
-                fault = self._examine(doubt)
-            except InputError as error:
-                fault = Fault("engine", f"{doubt.problem}, and what it was computed from is invalid: {error}")
-            if fault:
-                return fault
-        return None
+        return next(filter(None, map(self._examine, self._doubts())), None)
 
     def _doubts(self) -> list[_Doubt]:
         graph, reference = self.subject.graph, self.reference
@@ -259,9 +252,6 @@ def _decisions(found: Mapping[Value, Bounded]) -> list[Node]:
         if (value.dtype is DType.BOOL or value.dtype.is_integer or value.node.attrs.get("fn") in _STEPS)
         and each.reach.any()
     ]
-
-
-_STEPS = ("floor", "ceil", "trunc", "round")
 
 
 def _overwriter(stretch: Stretch, value: Value) -> Launch | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -158,14 +159,19 @@ class _Checker:
     ) -> Fault | None:
         if not self.subject.buffers:
             return Fault("engine", "it differs, and nothing is known of what its kernels hold")
-        recording = record(self.subject, probe.inputs)
-        localiser = Localiser(self.subject, reference, probe, recording)
-        if fault := localiser.first_fault():
-            return fault
         wrong = [(value, verdict) for value, verdict in doubtful.items() if verdict.problem]
+        value, verdict = (wrong or list(doubtful.items()))[0]
+        problem = f"in {verdict.measurement.name}, {verdict.problem or 'the source errs too much to tell'}"
+        try:
+            recording = record(self.subject, probe.inputs)
+            localiser = Localiser(self.subject, reference, probe, recording)
+            if fault := localiser.first_fault():
+                return fault
+        except Exception as error:
+            # A wrong engine can hold sizes and indices that nothing can be recomputed from.
+            logging.getLogger(__name__).debug("the search for the first wrong node failed", exc_info=True)
+            return Fault("engine", f"{problem}, and the search for the first wrong node ended in {error!r}")
         if wrong:
-            value, verdict = wrong[0]
-            problem = f"in {verdict.measurement.name}, {verdict.problem}"
             # Unless kernels race by design, as atomic sums do, a run gives the bits that it gives kernel by kernel.
             if not _identical(got, recording.outputs):
                 again = record(self.subject, probe.inputs, lambda value: False)
