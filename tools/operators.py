@@ -32,21 +32,29 @@ work with the operators in the last row. Sparse, nested, quantised and float8 te
 
 ### Where an engine differs from eager
 
-| Case | What an engine does |
-|---|---|
-| `empty` and its relatives | The memory holds zeros. |
-| Random operators | They draw other numbers than eager, from a seed that PyTorch's generator gives on each call. A `generator=` argument is refused. |
-| Integer division by zero | The result is zero. |
-| A dynamic size that would change the number of results of `split`, make `squeeze` drop an axis, or take another branch of the model's Python code | The call raises `InputError`. |
-| An input that the model writes to and that overlaps another input | The call raises `InputError`. |
-| `as_strided` and `resize_` | They see an input as it was laid out in the example. Memory outside the input is refused. |
-| A parameter returned as a result | It is a copy. |
+- Memory from `empty` and its relatives holds zeros.
+- Random operators draw other numbers than eager, from a seed that PyTorch's generator gives on each call. A
+  `generator=` argument is refused.
+- Integer division by zero gives zero.
+- A parameter that is returned as a result is a copy.
+- A call raises `InputError` if its sizes would change the number of results of `split`, make `squeeze` drop an axis or
+  take another branch of the model's Python code; if an input that the model writes to overlaps another; or if an input
+  of `as_strided` is laid out otherwise than the example.
 
 ### The sweep of PyTorch's operator database
 
 `python -m sweeps.opinfo` compiles the samples of every entry in `torch.testing._internal`'s database and compares
 values, dtypes, strides and aliasing with eager. It fails if one sample is wrong, or if fewer than 450 float32 entries
 compile whole. It takes `--dtype`, `--device` and `--jobs`.
+"""
+
+ONNX = """\
+## ONNX
+
+The default domain, from opset 7 to {opset}. [onnx.md](onnx.md) has the types, the forms that are refused and the
+results of the standard's tests.
+
+{table}
 """
 
 
@@ -73,7 +81,26 @@ def aten_section():
     return ATEN.format(count=len(set().union(*rows.values())), table=_table("Operators", rows), control=control)
 
 
-SECTIONS = [aten_section]
+def onnx_section():
+    from onnx import defs
+
+    from truefuse.frontends.onnx.registry import CONVERTERS, MICROSOFT
+    from truefuse.frontends.onnx.schemas import find_schema, is_function
+
+    newest = defs.onnx_opset_version()
+    standard = {schema.name for schema in defs.get_all_schemas() if not schema.domain}
+    direct = {name for domain, name in CONVERTERS if not domain}
+    expanded = {name for name in standard - direct if is_function(find_schema("", name, newest))}
+    rows = {
+        "converted": direct,
+        "expanded from their definitions": expanded,
+        "`com.microsoft`": {name for domain, name in CONVERTERS if domain == MICROSOFT},
+        "not supported": standard - direct - expanded,
+    }
+    return ONNX.format(opset=newest, table=_table("Operators", rows))
+
+
+SECTIONS = [aten_section, onnx_section]
 
 
 def page():

@@ -71,7 +71,9 @@ def recognize_literal_mask(node: Node, facts: Facts) -> Value | None:
     bias, causal = bias.astype(np.float32), node["causal"]
     if bias.any():
         causal = True
-        if not np.where(np.tri(*bias.shape[-2:], dtype=bool), bias == 0, bias <= _ABSORBING).all():
+        # Exporters of float16 models hide a key with the lowest number that the type has.
+        hidden = bias <= (np.finfo(np.float16).min if q.dtype is DType.F16 else _ABSORBING)
+        if not np.where(np.tri(*bias.shape[-2:], dtype=bool), bias == 0, hidden).all():
             return None
     return primitives.attention(q, k, v, None, node["scale"], causal, node["masked_rows"])
 

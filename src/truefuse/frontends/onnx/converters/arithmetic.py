@@ -16,7 +16,7 @@ from truefuse.frontends.onnx.broadcast import expand, together
 from truefuse.frontends.onnx.context import Context, one_of, option
 from truefuse.frontends.onnx.registry import converts, converts_directly
 from truefuse.frontends.onnx.types import Narrow, holder, is_narrow, numpy_dtype, type_name
-from truefuse.ir import DType, Value
+from truefuse.ir import DType, Op, Value
 
 
 def _broadcasting(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -46,7 +46,6 @@ _SAME_NAME += " HardSwish Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"
 converts_directly({name: getattr(ops, name.lower()) for name in _SAME_NAME.split()})
 
 _BINARY: dict[str, Callable[..., Value]] = {
-    "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Equal": ops.equal,
@@ -76,6 +75,22 @@ converts_directly(
         "PRelu": lambda x, slope: ops.leaky_relu(*together(x, slope)),
     }
 )
+
+
+@converts("Add")
+def add(_: Context, a: Value, b: Value) -> Value:
+    """Exporters split a linear layer into a product and this. Joined again, it is rounded once, as in PyTorch."""
+    for product, bias in ((a, b), (b, a)):
+        is_rounded = product.dtype.is_half and product.node.attrs.get("fn") == "cast"
+        if (
+            is_rounded
+            and bias.ndim == 1
+            and bias.dtype is product.dtype
+            and product.node.inputs[0].node.op is Op.MATMUL
+        ):
+            sums = product.node.inputs[0]
+            return ops.cast(operator.add(*together(sums, ops.cast(bias, sums.dtype))), bias.dtype)
+    return operator.add(*together(a, b))
 
 
 @converts("Pow")
