@@ -10,6 +10,7 @@ import _ctypes
 import ctypes
 import hashlib
 import itertools
+import mmap
 import os
 import statistics
 import threading
@@ -32,6 +33,11 @@ SHARED_WORK = 30_000
 
 _ABSOLUTE, _ARENA, _STATUS, _FIRST_TENSOR = range(4)
 """An argument is an offset from one of the addresses that a call passes."""
+
+_HUGE_PAGE = 2 << 20
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 _serials = itertools.count(1)
 _libraries: weakref.WeakValueDictionary[bytes, _Library] = weakref.WeakValueDictionary()
@@ -151,8 +157,14 @@ class BoundCpuSegment:
         # Each thread's scratch memory follows the slots, and starts with a line that the pool uses.
         self._scratch_start, self._scratch_step = slots[-1], CACHE_LINE + _aligned(scratch)
         self._arena_size = self._scratch_start + runtime.threads * self._scratch_step
+        outputs = (sym.evaluate(sym.product(spec.shape), symbols) * spec.dtype.itemsize for spec in segment.outputs)
+        self._large_outputs = [
+            (i, size) for i, size in enumerate(outputs, len(segment.reads)) if size >= 2 * _HUGE_PAGE
+        ]
 
     def __call__(self, pointers: tuple[int, ...], stream: int) -> None:
+        for position, size in self._large_outputs:
+            _ask_for_huge_pages(pointers[position], size)
         if self._starts:
             arena = self._runtime.take_arena(self._arena_size)
             self._run(0, len(self._starts), self._bases(arena, pointers))
@@ -223,6 +235,12 @@ class _Library:
 def _load(code: bytes) -> _Library:
     digest = hashlib.sha256(code).digest()
     return _libraries.get(digest) or _libraries.setdefault(digest, _Library(code, digest))
+
+
+def _ask_for_huge_pages(pointer: int, size: int) -> None:
+    """A large output is usually fresh memory, and faulting it in 4 KB at a time can take longer than computing it."""
+    skipped = -pointer % _HUGE_PAGE
+    _madvise(pointer + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
 
 
 def _aligned(size: int) -> int:

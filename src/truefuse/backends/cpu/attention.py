@@ -32,13 +32,15 @@ def by_rows(kernel: Attention, writer: Writer) -> Function:
     key = kernel.key
     scores = writer.reserve("scores", kernel.dtype.wide, key.extent)
     held = Load(scores, key, body.TRUE)
+    shift, inverse = (Load(writer.reserve(stem, held.dtype, 1), 0, body.TRUE) for stem in ("shift", "inverse"))
     with writer.pieces((*kernel.batch, kernel.query)):
         with writer.loop(key):
             product = Fold("add", (kernel.depth,), apply("mul", kernel.q, kernel.k))
             writer.store(Store(scores, key, _score(kernel, product)))
-        _exponentiate(writer, held, held, key)
+        _shift(writer, held, held, key, shift)
+        _exponentiate(writer, kernel, held, key, shift, inverse)
         with writer.barrier():
-            result = apply("mul", Fold("add", (key,), apply("mul", held, kernel.v)), _inverse_sum(kernel, held, key))
+            result = apply("mul", Fold("add", (key,), apply("mul", held, kernel.v)), inverse)
             writer.stores(with_result(kernel.stores, result), [kernel.width])
     return Function.of("attention", kernel, writer, extent((*kernel.batch, kernel.query)))
 
@@ -56,7 +58,7 @@ def by_tiles(kernel: Attention, isa: Isa) -> Function:
     queries = writer.reserve("queries", DType.F32, _QUERIES * depth.extent)
     scores = writer.reserve("scores", DType.F32, _QUERIES * score_step)
     sums = writer.reserve("sums", DType.F32, _QUERIES * sum_step)
-    inverses = writer.reserve("inverses", DType.F32, _QUERIES)
+    shifts, inverses = (writer.reserve(stem, DType.F32, _QUERIES) for stem in ("shifts", "inverses"))
     query_rows, score_rows = RowTable(writer, _QUERIES), RowTable(writer, _QUERIES)
     with writer.pieces((*kernel.batch, block)) as piece:
         with tiles.unless_held(writer, piece // block.extent):
@@ -82,10 +84,11 @@ def by_tiles(kernel: Attention, isa: Isa) -> Function:
                 **operands,
             )
         held = Load(scores, row * score_step + seen, body.TRUE)
-        with writer.barrier(), writer.loop(query, first, first + count):
-            _exponentiate(writer, held, body.substitute(_score(kernel, held), {key: seen}), seen)
-        with writer.barrier(), writer.loop(query, first, first + count):
-            writer.store(Store(inverses, row, _inverse_sum(kernel, held, seen)))
+        shift, inverse = Load(shifts, row, body.TRUE), Load(inverses, row, body.TRUE)
+        with writer.loop(query, first, first + count):
+            _shift(writer, held, body.substitute(_score(kernel, held), {key: seen}), seen, shift)
+        with writer.loop(query, first, first + count):
+            _exponentiate(writer, kernel, held, seen, shift, inverse)
         panel = sym.loop_var("panel", sym.ceildiv(width.extent, second_tile.columns))
         chunk = sym.loop_var("chunk", sym.maximum(sym.ceildiv(seen.extent, _KEYS), 1))
         with writer.loops((panel, chunk)):
@@ -101,11 +104,10 @@ def by_tiles(kernel: Attention, isa: Isa) -> Function:
                 c_step=sum_step,
                 accumulate=chunk,
             )
-        result = apply("mul", Load(sums, row * sum_step + width, body.TRUE), Load(inverses, row, body.TRUE))
+        result = apply("mul", Load(sums, row * sum_step + width, body.TRUE), inverse)
         with writer.barrier(), writer.loop(query, first, first + count):
             writer.stores(with_result(kernel.stores, result), [width])
-    links = [first_tile.routine, second_tile.routine]
-    return Function.of("attention", kernel, writer, extent((*kernel.batch, block)), links)
+    return Function.of("attention", kernel, writer, extent((*kernel.batch, block)))
 
 
 def _padded(var: Var, tile: Tile) -> Size:
@@ -141,16 +143,21 @@ def _score(kernel: Attention, product: Scalar) -> Scalar:
     return score
 
 
-def _exponentiate(writer: Writer, held: Load, score: Scalar, key: Var) -> None:
-    """Overwrites a row with the numerators of its softmax. They are all zero if the row is wholly masked."""
+def _shift(writer: Writer, held: Load, score: Scalar, key: Var, shift: Load) -> None:
+    """Puts a row's scores in `held`, and their maximum in `shift`. That is zero if the row is wholly masked."""
     top, zero = Fold("max", (key,), score), const(0, score.dtype)
-    shift = apply("where", apply("eq", top, const(-math.inf, top.dtype)), zero, top)
     with writer.barrier():
-        writer.value(shift)
-        writer.stores([Store(held.arg, held.offset, apply("exp_weight", apply("sub", score, shift)))], [key])
+        writer.fold_beside(top, Store(held.arg, held.offset, score))
+        masked = apply("eq", top, const(-math.inf, top.dtype))
+        writer.store(Store(shift.arg, shift.offset, apply("where", masked, zero, top)))
 
 
-def _inverse_sum(kernel: Attention, weight: Scalar, key: Var) -> Scalar:
-    total, one = Fold("add", (key,), weight), const(1, weight.dtype)
-    # A row's sum is at least 1 unless it is 0.
-    return apply("div", one, apply("max", total, one) if kernel.masked_rows == "zero" else total)
+def _exponentiate(writer: Writer, kernel: Attention, held: Load, key: Var, shift: Load, inverse: Load) -> None:
+    """Replaces a row's scores with the numerators of their softmax, and puts one over their sum in `inverse`."""
+    weight, one = apply("exp_weight", apply("sub", held, shift)), const(1, held.dtype)
+    total = Fold("add", (key,), weight)
+    with writer.barrier():
+        writer.fold_beside(total, Store(held.arg, held.offset, weight))
+        # A row's sum is at least 1 unless it is 0.
+        divisor = apply("max", total, one) if kernel.masked_rows == "zero" else total
+        writer.store(Store(inverse.arg, inverse.offset, apply("div", one, divisor)))

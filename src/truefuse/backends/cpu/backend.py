@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from truefuse.backends.base import Call, Generated, Options
-from truefuse.backends.cpu import attention, loops, matmul, ordered, winograd
-from truefuse.backends.cpu.function import Function, Routine, work
+from truefuse.backends.cpu import attention, depthwise, loops, matmul, ordered, prepare, winograd
+from truefuse.backends.cpu.function import Function, work
 from truefuse.backends.cpu.toolchain import SOURCES, Toolchain, Unit, jobs
 from truefuse.backends.cpu.vectors import VectorWriter
-from truefuse.backends.cpu.writer import Writer
+from truefuse.backends.cpu.writer import Routine, Writer
 from truefuse.engine import isa
 from truefuse.engine.plan import KernelCode, Target
 from truefuse.errors import UnsupportedError
 from truefuse.ir import Graph, Source, sym
 from truefuse.ir.scalar import COMBINERS
+from truefuse.passes.rewrite import rewrite
 from truefuse.schedule.kernel import Attention, Contraction, Kernel, Loops, Ordered
 from truefuse.schedule.task import Buffer, Task
 
@@ -44,10 +45,10 @@ class CpuBackend:
 
     @property
     def lanes(self) -> int:
-        return 8
+        return 128
 
     def prepare(self, graph: Graph) -> Graph:
-        return graph
+        return rewrite(graph, [prepare.pad_thin_image])
 
     def generate(self, tasks: Sequence[Task], options: Options) -> Generated:
         rendered: dict[Kernel, Function] = {}
@@ -86,7 +87,9 @@ class CpuBackend:
         return loops.plain(kernel) if small else loops.vectorised(kernel, self.isa)
 
     def _contraction(self, kernel: Contraction, options: Options) -> Function:
-        if not matmul.suits(kernel):
+        if depthwise.suits(kernel):
+            return depthwise.render(kernel, self.isa)
+        if not matmul.suits(kernel, self.isa):
             return loops.vectorised(kernel.as_loops(), self.isa)
         direct = matmul.blocking(kernel, self.isa, jobs())
         if options.effort >= 2 and winograd.suits(kernel):

@@ -9,21 +9,13 @@ from functools import cached_property
 
 from truefuse.backends.cpu.lanes import operations
 from truefuse.backends.cpu.packing import Panels
-from truefuse.backends.cpu.writer import Writer
+from truefuse.backends.cpu.writer import Routine, Writer
 from truefuse.ir import Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Fold, Result, Rewriter, Scalar
 from truefuse.schedule.kernel import Attention, Contraction, Kernel, Store, extent
 
 Packed = tuple[tuple[int, Panels], ...]
-
-
-@dataclass(frozen=True, order=True)
-class Routine:
-    """A file of fixed C, with the macros that specialise it."""
-
-    file: str
-    macros: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,9 +36,7 @@ class Function:
     packed: Packed
 
     @staticmethod
-    def of(
-        kind: str, kernel: Kernel, writer: Writer, pieces: Size, links: Sequence[Routine] = (), packed: Packed = ()
-    ) -> Function:
+    def of(kind: str, kernel: Kernel, writer: Writer, pieces: Size, packed: Packed = ()) -> Function:
         return Function(
             kind,
             writer.header,
@@ -55,7 +45,7 @@ class Function:
             pieces,
             writer.scratch,
             work(kernel),
-            tuple(links),
+            tuple(sorted(writer.links)),
             packed,
         )
 

@@ -108,9 +108,12 @@ def cost(item: Scalar | Store, var: Var | None, lanes: int) -> float:
         step = stride(item.offset, var, lanes)
         if step == 1:
             return 1 if item.arg.dtype in NATIVE else 2
-        narrow = fits_int32(varying_part(item.offset, var))
-        gathers = isinstance(item, Load) and item.arg.dtype in (DType.F32, DType.I32) and narrow
-        return lanes * (0.75 if gathers else 2) + (0 if step is not None else _index_cost(item.offset, var, lanes))
+        if step == 2 and isinstance(item, Load) and item.arg.dtype is DType.F32:
+            return 3
+        native = item.arg.dtype in (DType.F32, DType.I32) and fits_int32(varying_part(item.offset, var))
+        return lanes * (2 if not native else 0.75 if isinstance(item, Load) else 1.5) + (
+            0 if step is not None else _index_cost(item.offset, var, lanes)
+        )
     if isinstance(item, Index | NonNegative):
         return 1 + _index_cost(item.at, var, lanes)
     if isinstance(item, Fold):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from truefuse.backends.cpu import lanes
+from truefuse.backends.cpu import lanes, restructure, sampling
 from truefuse.backends.cpu.function import Function
 from truefuse.backends.cpu.vectors import VectorWriter, parts
 from truefuse.backends.cpu.writer import Writer
@@ -41,13 +41,36 @@ def plain(kernel: Loops) -> Function:
     return Function.of("loops", kernel, writer, 1)
 
 
-def vectorised(kernel: Loops, isa: Isa, nest: Nest | None = None, kind: str = "loops") -> Function:
+def vectorised(kernel: Loops, isa: Isa) -> Function:
     if kernel.collides or any(store.combine != "set" for store in kernel.stores):
         return plain(kernel)
+    if image := sampling.planar_image(kernel):
+        return _from_copy(kernel, isa, image)
+    writer, regions, total = VectorWriter(kernel, isa), restructure.regions(kernel), list[Size]()
+    for region in regions:
+        options = [(best_nest(x, isa.lanes), x) for x in (region, *restructure.unrolled(region))]
+        # Unrolling takes longer to compile, so it must gain something.
+        nest, chosen = min(options, key=lambda option: option[0].cost * (1 if option[1] is region else 1.15))
+        writer.expect(chosen)
+        with _shared_loops(writer, nest, alone=len(regions) == 1) as pieces:
+            _point(writer, chosen)
+        total.append(pieces)
+    return Function.of("loops", kernel, writer, sym.total(total))
+
+
+def _from_copy(kernel: Loops, isa: Isa, image: sampling.Image) -> Function:
     writer = VectorWriter(kernel, isa)
-    with _shared_loops(writer, nest or best_nest(kernel, isa.lanes)) as pieces:
-        _point(writer, kernel)
-    return Function.of(kind, kernel, writer, pieces)
+    copy = sampling.Copy(writer, kernel, image)
+    order = copy.kernel.outer
+    points = [var for var in order if var not in image.which and var is not copy.four]
+    items = parts(copy.kernel.stores)
+    along = lanes.best_variable(items, points, isa.lanes)
+    cost = math.prod(lanes.trips(var, along, isa.lanes) for var in order) * len(items)
+    writer.expect(copy.kernel)
+    with _shared_loops(writer, Nest(order, along, cost), alone=True) as pieces:
+        copy.make()
+        _point(writer, copy.kernel)
+    return Function.of("sampling", kernel, writer, pieces)
 
 
 def _point(writer: Writer, kernel: Loops) -> None:
@@ -73,6 +96,7 @@ def best_nest(kernel: Loops, width: int) -> Nest:
         for last in reversed(kernel.outer):
             order = (*(var for var in kernel.outer if var is not last), last)
             total = sum(_total_cost(item, order, along, own, width) for item in items)
+            total += sum(_latency(over, items, order, along, own, width) for over in rows if over)
             # The scheduler's order suits the memory system in ways that this estimate does not see.
             nests.append(Nest(order, along, total * (1 if order == kernel.outer else 1.25)))
     return min(nests, key=lambda nest: nest.cost, default=Nest((), None, 0))
@@ -91,6 +115,14 @@ def _total_cost(item: Scalar | Store, order: Vars, along: Var | None, own: dict[
     return repeats * each
 
 
+def _latency(
+    over: Vars, items: Sequence[Scalar | Store], order: Vars, along: Var | None, own: dict[Var, Var | None], width: int
+) -> float:
+    """What a loop of folds costs beyond its operations: each step waits for the one before."""
+    along = own[over[-1]] if along is None else along
+    return 4 * math.prod(lanes.trips(var, along, width) for var in (*order, *over))
+
+
 def _miss_cost(access: Load | Store, loops: Sequence[Var], along: Var | None, width: int) -> float:
     """The cost of the cache lines that one access brings in, unless a recent one or the prefetcher did."""
     steps = {var: typical_step(access.offset, var) * access.arg.dtype.itemsize for var in loops}
@@ -106,11 +138,12 @@ def _miss_cost(access: Load | Store, loops: Sequence[Var], along: Var | None, wi
 
 
 @contextmanager
-def _shared_loops(writer: VectorWriter, nest: Nest) -> Iterator[Size]:
+def _shared_loops(writer: VectorWriter, nest: Nest, alone: bool) -> Iterator[Size]:
     """Opens the outer loops. A piece is a stretch of one of them, with all of those inside it."""
     order, along, width = nest.order, nest.along, writer.width
     if not order:
-        yield 1
+        with writer.pieces((), alone):
+            yield 1
         return
     split, cost = len(order) - 1, max(nest.cost / math.prod(lanes.trips(var, along, width) for var in order), 1)
     while split and sym.is_static(order[split].extent) and cost * lanes.trips(order[split], along, width) < _PIECE_COST:
@@ -121,7 +154,7 @@ def _shared_loops(writer: VectorWriter, nest: Nest) -> Iterator[Size]:
         length = math.ceil(trips / max(trips // length, 1))
     lengths = [(width if var is along else 1) * (length if var is cut else 1) for var in order[: split + 1]]
     counters = [sym.loop_var(f"part{i}", sym.ceildiv(var.extent, n)) for i, (var, n) in enumerate(zip(order, lengths))]
-    with writer.pieces(counters):
+    with writer.pieces(counters, alone):
         for var, counter, n in zip(order[:split], counters, lengths):
             writer.bind(var, writer.named(counter * n))
             if var is along:

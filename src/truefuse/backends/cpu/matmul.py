@@ -10,14 +10,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from truefuse.backends.cpu import packing, tiles
+from truefuse.backends.cpu import lanes, packing, tiles
 from truefuse.backends.cpu.function import Function, with_result
 from truefuse.backends.cpu.tiles import RowTable, Tile, stretch
-from truefuse.backends.cpu.vectors import VectorWriter
+from truefuse.backends.cpu.vectors import VectorWriter, parts
 from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Load, Scalar
+from truefuse.schedule.body import Indirect, Load
 from truefuse.schedule.kernel import Contraction, Store, Vars, extent, merged
 
 _LONGEST_CHUNK = 768
@@ -36,9 +36,11 @@ class Blocking:
     cycles: float
 
 
-def suits(kernel: Contraction) -> bool:
+def suits(kernel: Contraction, isa: Isa) -> bool:
     """Whether tiles beat plain loops. They need columns to share each load, and rows to repay packing at run time."""
     if kernel.dtype.wide is not DType.F32 or not kernel.n or not kernel.k:
+        return False
+    if sym.bounds(extent(kernel.n))[1] * 4 <= isa.lanes and sym.hint(kernel.k[-1].extent) >= 2 * isa.lanes:
         return False
     if kernel.windows and kernel.batch and sym.hint(extent(kernel.n)) * sym.hint(kernel.k[-1].extent) < 16:
         return False
@@ -120,9 +122,7 @@ class _Product:
             with writer.barrier():
                 self._multiply(table, first, count)
         packed = ((self.weights.position, self.packing),) if self.packing else ()
-        return Function.of(
-            "conv" if kernel.windows else "matmul", kernel, writer, extent(counters), [tile.routine], packed
-        )
+        return Function.of("conv" if kernel.windows else "matmul", kernel, writer, extent(counters), packed)
 
     def _fill_table(self, table: RowTable, first: Var, count: Size) -> None:
         writer, row, k = self.writer, self.row, self.kernel.k
@@ -157,9 +157,9 @@ class _Product:
         left, width = stretch(writer, "first_column", self.panel, tile.columns, self.column.extent)
         panel = self._panel(left, width)
         with writer.loop(chunk):
-            parts = chunk.extent // self.tap_count if chunk_depth != self.depth else 1
-            tap, taps = stretch(writer, "first_tap", chunk // parts, chunk_taps, self.tap_count)
-            start = chunk % parts * chunk_depth
+            cuts = chunk.extent // self.tap_count if chunk_depth != self.depth else 1
+            tap, taps = stretch(writer, "first_tap", chunk // cuts, chunk_taps, self.tap_count)
+            start = chunk % cuts * chunk_depth
             depth = sym.minimum(chunk_depth, self.depth - start)
             here = writer.define(
                 "const f32 *", f"{panel} + {writer.index((tap * self.depth + start) * tile.columns)}", "panel"
@@ -169,9 +169,16 @@ class _Product:
             with writer.loop(group := sym.loop_var("group", sym.ceildiv(count, group_rows)), 0, group.extent):
                 done = group * group_rows
                 rows, held = sym.minimum(group_rows, count - done), 0 if chunk.extent == 1 else done * tile.columns
+                result = Load(sums, held + (self.row - first - done) * tile.columns + self.column - left, body.TRUE)
+                stores = with_result(self.kernel.stores, result, self.flat)
+                soon = f"(char *){here} + {writer.index(taps * depth * (4 * tile.columns + 2 * pace * group))}"
+                if self._streams_rows():
+                    entry = writer.index(done * self.tap_count + tap)
+                    soon, pace = f"{table.pointer}[{entry}] + {writer.index(group_rows * self.depth)}", 4 * tile.rows
                 tiles.multiply(
                     writer,
                     tile,
+                    self._want_operands(stores, chunk, first + done, rows, left),
                     rows=table.at(done * self.tap_count + tap),
                     count=rows,
                     row_step=self.tap_count,
@@ -182,12 +189,51 @@ class _Product:
                     c=writer.address(sums, held),
                     c_step=tile.columns,
                     accumulate=chunk,
-                    soon=f"(char *){here} + {writer.index(taps * depth * (4 * tile.columns + 2 * pace * group))}",
+                    soon=soon,
                     soon_step=pace,
                 )
-                result = Load(sums, held + (self.row - first - done) * tile.columns + self.column - left, body.TRUE)
                 with writer.block(f"if ({writer.index(chunk)} == {writer.index(chunk.extent - 1)})"):
-                    self._store(result, first + done, rows, left, width)
+                    self._store(stores, first + done, rows, left, width)
+
+    def _streams_rows(self) -> bool:
+        """Whether the weights stay cached, and it is the rows, one after another in memory, that are worth fetching."""
+        a = body.substitute(self.kernel.a, self.flat)
+        resident = sym.hint(4 * self.panel.extent * self.panel_size) <= tiles.PRIVATE_CACHE // 2
+        return (
+            resident
+            and self.taps == ()
+            and isinstance(a, Load)
+            and sym.coefficient_of(a.offset, self.row) == self.depth
+        )
+
+    def _want_operands(
+        self, stores: list[Store], chunk: Var, first: Size, count: Size, left: Var
+    ) -> tiles.Wanted | None:
+        """Lists the lines that the store hooks of these rows will read and write, if those may be far away."""
+        writer, tile = self.writer, self.tile
+        found = [
+            (x.arg, sym.substitute(x.offset, {self.column: left}))
+            for x in parts(stores)
+            if isinstance(x, Load | Store) and x.arg.position >= 0 and self._is_far(x)
+        ]
+        if not found:
+            return None
+        wanted = tiles.Wanted(writer, 2 * tile.rows * sum(tiles.lines(arg, tile.columns) for arg, _ in found))
+        with (
+            writer.block(f"if ({writer.index(chunk)} == {writer.index(chunk.extent - 1)})"),
+            writer.loop(self.row, first, first + count),
+        ):
+            for arg, offset in found:
+                wanted.add(arg, offset, tile.columns)
+        return wanted
+
+    def _is_far(self, access: Load | Store) -> bool:
+        if self.row not in sym.variables(access.offset) or any(
+            isinstance(x, Indirect) for x in sym.atoms(access.offset)
+        ):
+            return False
+        large = sym.bounds(access.arg.size)[1] * access.arg.dtype.itemsize > tiles.PRIVATE_CACHE // 4
+        return large and lanes.stride(access.offset, self.column, self.tile.lanes) == 1
 
     def _panel(self, left: Var, width: Size) -> str:
         """The address of this piece's panel, which is packed now unless it was at build time."""
@@ -199,8 +245,8 @@ class _Product:
         tiles.pack_panel(writer, self.tile, start, self.kernel.k, self.column, left, width)
         return writer.pointers[copy]
 
-    def _store(self, result: Scalar, first: Size, count: Size, left: Var, width: Size) -> None:
+    def _store(self, stores: list[Store], first: Size, count: Size, left: Var, width: Size) -> None:
         writer = self.writer
         with writer.loop(self.row, first, first + count), writer.vector_loop(self.column, left, left + width):
-            for store in with_result(self.kernel.stores, result, self.flat):
+            for store in stores:
                 writer.store(store)

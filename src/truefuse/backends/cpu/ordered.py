@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from truefuse.backends.cpu.function import Function, Routine, with_result
-from truefuse.backends.cpu.writer import Writer
+from truefuse.backends.cpu.function import Function, with_result
+from truefuse.backends.cpu.writer import Routine, Writer
 from truefuse.ir import DType, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Load
@@ -29,6 +29,7 @@ def scan(kernel: Ordered) -> Function:
 def sort(kernel: Ordered) -> Function:
     writer, dtype, count = Writer(kernel), kernel.value.dtype, kernel.along.extent
     entries = writer.reserve_as("entries", "sort_entry ", 32 * count)
+    writer.links.add(Routine("sort.c"))
     pairs = writer.reserve("sorted", DType.I64, 0)
     with writer.pieces(kernel.outer):
         with writer.loop(kernel.along):
@@ -41,4 +42,4 @@ def sort(kernel: Ordered) -> Function:
         with writer.barrier(), writer.loop(kernel.place):
             for store in with_result(kernel.stores, Load(pairs, 2 * kernel.place + 1, body.TRUE)):
                 writer.store(store)
-    return Function.of("sort", kernel, writer, extent(kernel.outer), [Routine("sort.c")])
+    return Function.of("sort", kernel, writer, extent(kernel.outer))

@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from truefuse.backends.cpu import lanes
-from truefuse.backends.cpu.function import Routine
 from truefuse.backends.cpu.packing import position
 from truefuse.backends.cpu.vectors import VectorWriter
-from truefuse.backends.cpu.writer import Writer
+from truefuse.backends.cpu.writer import Routine, Writer
 from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Arg, Load
+from truefuse.schedule.body import Arg, Load, Scalar
 from truefuse.schedule.kernel import Store, Vars, extent
 
 MEMORY_RATE = 4.0
@@ -65,13 +64,32 @@ def best_tile(isa: Isa, rows: int, columns: int, depth: int) -> Tile:
     return min(tiles(isa), key=lambda tile: math.ceil(columns / tile.columns) * tile.cycles(rows, depth))
 
 
-def multiply(writer: Writer, tile: Tile, **fields: Size | str) -> None:
+def multiply(writer: Writer, tile: Tile, wanted: Wanted | None = None, /, **fields: Size | str) -> None:
     """Calls the tile's routine. The fields are those of `product` in routines.h, as C text or as sizes."""
-    fields = {"row_step": 1, "taps": 1, "soon": fields["panel"], **fields}
+    defaults = {"row_step": 1, "taps": 1, "start": 0, "accumulate": 0, "soon": fields["panel"], "soon_step": 0}
+    fields = {**fields, **{name: x for name, x in defaults.items() if name not in fields}}
+    fields["wanted"], fields["wanted_end"] = (wanted.first, wanted.end) if wanted else (0, 0)
+    writer.links.add(tile.routine)
     listed = [f".{name} = {x if isinstance(x, str) else writer.index(x)}" for name, x in fields.items()]
     with writer.block(f"tf_multiply_{tile.vectors}(&(product)", closing=");"):
         for item in listed:
             writer.line(f"{item},")
+
+
+class Wanted:
+    """A list, in scratch memory, of at most `count` cache lines for a product to prefetch."""
+
+    def __init__(self, writer: Writer, count: Size) -> None:
+        self.writer, self.first = writer, writer.reserve_as("wanted", "const void *", 8 * count)
+        self.end = writer.define("const void **", self.first, "wanted_end")
+
+    def add(self, arg: Arg, offset: Size, count: int) -> None:
+        """Lists `count` adjacent elements. They need not exist, because a prefetch cannot fault."""
+        self.writer.line(f"{self.end} = want({self.end}, {self.writer.address(arg, offset)}, {lines(arg, count)});")
+
+
+def lines(arg: Arg, count: int) -> int:
+    return math.ceil(count * arg.dtype.itemsize / 64)
 
 
 class RowTable:
@@ -123,15 +141,29 @@ def pack_panel(writer: VectorWriter, tile: Tile, start: Store, k: Vars, n: Var, 
         # What the spare columns hold does not matter, except that subnormal numbers would be slow.
         panel, size = writer.address(start.arg, start.offset), writer.index(4 * extent(k) * tile.columns)
         writer.line(f"if ({writer.index(width)} < {tile.columns}) __builtin_memset({panel}, 0, {size});")
-    store = Store(start.arg, start.offset + position(k) * tile.columns + n - left, start.value)
-    adjacent = not isinstance(start.value, Load) or lanes.stride(start.value.offset, n, tile.lanes) == 1
-    # A transposing copy finishes with one vector's rows before it starts on the next, so that they stay cached.
-    with (
-        writer.loops(k if adjacent else ()),
-        writer.vector_loop(n, left, left + width),
-        writer.loops(() if adjacent else k),
-    ):
-        writer.store(store)
+    element = start.value
+    if not _is_transposed(element, k[-1], n, tile.lanes):
+        with writer.loops(k), writer.vector_loop(n, left, left + width):
+            writer.store(Store(start.arg, start.offset + position(k) * tile.columns + n - left, element))
+        return
+    square = writer.reserve("square", DType.F32, tile.lanes**2)
+    corner, along = sym.loop_var("corner", n.extent), k[-1]
+    with writer.loop(corner, left, left + width, tile.lanes), writer.loops(k[:-1]), writer.vector_loop(along):
+        first = writer.variable("first", writer.index(along), along.extent)
+        if sym.mod(n.extent, tile.lanes) != 0 or sym.mod(along.extent, tile.lanes) != 0:
+            writer.line(f"__builtin_memset({writer.pointers[square]}, 0, {4 * tile.lanes**2});")
+        with writer.loop(n, corner, sym.minimum(corner + tile.lanes, n.extent)):
+            writer.store(Store(square, (n - corner) * tile.lanes + along - first, element))
+        rows = writer.address(start.arg, start.offset + position(k) * tile.columns + corner - left)
+        writer.line(
+            f"tf_transpose({writer.pointers[square]}, {writer.index(along.extent - along)}, {rows}, {tile.columns});"
+        )
+    writer.links.add(Routine("transpose.c"))
+
+
+def _is_transposed(element: Scalar, k: Var, n: Var, width: int) -> bool:
+    nodes = body.walk(element)
+    return sum(lanes.cost(node, k, width) for node in nodes) + 6 < sum(lanes.cost(node, n, width) for node in nodes)
 
 
 def even_length(total: int, longest: int, multiple: int = 1) -> int:

@@ -13,7 +13,7 @@ from truefuse.backends.cpu.writer import SHORT_SUM, Block, Writer
 from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Var, scalar, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Apply, Const, Fold, Index, Indirect, Load, NonNegative, Scalar
+from truefuse.schedule.body import Apply, Arg, Const, Fold, Index, Indirect, Load, NonNegative, Scalar
 from truefuse.schedule.kernel import Kernel, Store
 
 F32, I32, I64, BOOL = DType.F32, DType.I32, DType.I64, DType.BOOL
@@ -37,7 +37,9 @@ class VectorWriter(Writer):
 
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
         super().__init__(kernel)
-        self.isa, self.width = isa, isa.lanes
+        self.width = isa.lanes
+        self.in_fours: set[Arg] = set()
+        """Arrays whose offsets are a multiple of 4 plus a constant, and whose elements are wanted four at a time."""
 
     @contextmanager
     def vector_loop(self, var: Var, start: Size = 0, stop: Size | None = None) -> Iterator[None]:
@@ -136,11 +138,9 @@ class VectorWriter(Writer):
             return f"vle_i32(vsplat_i32(imax(imin({self.index(-at)}, 1 << 30), -1 << 30)), LANE_IDS * {step})"
         return f"vmask(~CONVERT(({self._indices(at, var, I64)}) >> 63, vi32))"
 
-    def _place(self, access: Load | Store, var: Var) -> tuple[str, str | None, DType]:
-        """An address, and the lanes' offsets from it with their type, unless the lanes are adjacent."""
+    def _place(self, access: Load | Store, var: Var) -> tuple[str, str, DType]:
+        """An address, and the lanes' offsets from it with their type."""
         step = lanes.stride(access.offset, var, self.width)
-        if step == 1:
-            return self.address(access.arg, access.offset), None, I32
         if step is not None and lanes.fits_int32(step * self.width):
             return (
                 self.address(access.arg, access.offset),
@@ -161,17 +161,30 @@ class VectorWriter(Writer):
 
     def _load(self, load: Load, block: Block) -> str:
         assert block.along is not None
+        if load.arg in self.in_fours:
+            return self._one_of_four(load, block.along, block.live)
         dtype, (shared, each) = load.arg.dtype, self._masks(load.mask, block)
-        kind, (address, at, width) = _stored_as(dtype), self._place(load, block.along)
-        if at is None:
-            text = f"vload_where_{kind}({address}, {each})" if each else f"vload_{kind}({address})"
+        kind, step = _stored_as(dtype), lanes.stride(load.offset, block.along, self.width)
+        if step == 1 or (step == 2 and kind is F32):
+            address, name = self.address(load.arg, load.offset), "vload" if step == 1 else "vload_even"
+            text = f"{name}_where_{kind}({address}, {each})" if each else f"{name}_{kind}({address})"
         else:
+            address, at, width = self._place(load, block.along)
             call = f"vgather_{kind}(" if kind in (F32, I32) and width is I32 else f"GATHER({kind}, "
             text = f"{call}{address}, {at}, {each or 'vsplat_boolean(1)'})"
         text = f"{shared} ? {text} : (v{kind}){{0}}" if shared else text
         if dtype is BOOL:
-            return f"vne_i32(CONVERT({text}, vi32), vsplat_i32(0))"
+            return f"vne_i32(vfrom_u8({text}), vsplat_i32(0))"
         return f"vwiden_{dtype}({text})" if dtype.is_half else text
+
+    def _one_of_four(self, load: Load, along: Var, live: str) -> str:
+        which = sym.hint(sym.mod(load.offset, 4))
+        first = Load(load.arg, load.offset - which, load.mask)
+        if not (name := self.recall((first, "four"), first.vars)):
+            address, at, _ = self._place(first, along)
+            at = f"vwhere_i32({live}, {at}, vsplat_i32(0))" if live else at
+            name = self.blocks[-1].known[first, "four"] = self.define("vfour", f"vgather_four({address}, {at})")
+        return f"{name}.at[{which}]"
 
     def store(self, store: Store) -> None:
         block = self._lanes_of(store.vars)
@@ -179,14 +192,17 @@ class VectorWriter(Writer):
             return super().store(store)
         assert store.combine == "set"
         dtype, (shared, each) = store.arg.dtype, self._masks(store.mask, block)
-        kind, (address, at, _) = _stored_as(dtype), self._place(store, block.along)
+        kind = _stored_as(dtype)
         value = self.vector(store.value, dtype.wide)
-        value = f"CONVERT(-vbits({value}), vu8)" if dtype is BOOL else value
+        value = f"vto_u8(-vbits({value}))" if dtype is BOOL else value
         value = f"vnarrow_{dtype}({value})" if dtype.is_half else value
-        if at is None:
+        if lanes.stride(store.offset, block.along, self.width) == 1:
+            address = self.address(store.arg, store.offset)
             text = f"vstore_where_{kind}({address}, {value}, {each})" if each else f"vstore_{kind}({address}, {value})"
         else:
-            text = f"SCATTER({address}, {at}, {self.define(f'v{kind}', value)}, {each or 'vsplat_boolean(1)'})"
+            address, at, width = self._place(store, block.along)
+            call = "vscatter_f32" if kind is F32 and width is I32 else "SCATTER"
+            text = f"{call}({address}, {at}, {self.define(f'v{kind}', value)}, {each or 'vsplat_boolean(1)'})"
         return self.line(f"if ({shared}) {text};" if shared else f"{text};")
 
     def _apply(self, node: Apply) -> str:
@@ -222,13 +238,13 @@ class VectorWriter(Writer):
         self.line(f"EACH_LANE {name}[lane] = {expression};")
         return name
 
-    def folds(self, folds: Sequence[Fold]) -> list[str]:
+    def folds(self, folds: Sequence[Fold], beside: Sequence[Store] = ()) -> list[str]:
         over, outer = folds[0].over, self._lanes_of(folds[0].vars)
         along = None
         if not outer and all(fold.dtype in NATIVE or fold.combine == "add" for fold in folds):
-            along = lanes.best_variable(body.walk(*(fold.body for fold in folds)), over, self.width)
+            along = lanes.best_variable([*body.walk(*(fold.body for fold in folds)), *beside], over, self.width)
         if not outer and along is None:
-            return super().folds(folds)
+            return super().folds(folds, beside)
         terms = math.prod(sym.bounds(var.extent)[1] / (self.width if var is along else 1) for var in over)
         long = [fold.dtype is F32 and fold.combine == "add" and terms > SHORT_SUM for fold in folds]
         totals = [self._start(fold, is_long) for fold, is_long in zip(folds, long)]
@@ -240,6 +256,8 @@ class VectorWriter(Writer):
                 self._add_term(fold, f"{total}.recent" if is_long else total, live)
                 if is_long:
                     self.line(f"vsum_step(&{total});")
+            for store in beside:
+                self.store(store)
         totals = [self.define("vf32", f"vsum_result({x})") if is_long else x for x, is_long in zip(totals, long)]
         return totals if outer else [self._across(fold, total) for fold, total in zip(folds, totals)]
 
@@ -289,19 +307,22 @@ def _stored_as(dtype: DType) -> DType:
 
 
 def _converted(text: str, source: DType, dtype: DType) -> str:
-    return text if source is dtype else f"CONVERT({text}, v{dtype})"
+    if source is dtype:
+        return text
+    if source.itemsize < 4:
+        return _converted(f"vfrom_{source}({text})", I32, dtype)
+    return f"vto_{dtype}({_converted(text, source, I32)})" if dtype.itemsize < 4 else f"CONVERT({text}, v{dtype})"
 
 
 def _cast(x: str, source: DType, dtype: DType) -> str:
     if source is BOOL:
         return _converted(f"-vbits({x})", I32, dtype)
     if dtype is BOOL:
+        if source.itemsize < 4:
+            return _cast(_converted(x, source, I32), I32, BOOL)
         return f"vne_{source}({x}, (v{source}){{0}})" if source in NATIVE else f"vmask(CONVERT({x} != 0, vi32))"
     if source.is_float and dtype.is_integer and dtype.itemsize < 8:
         return _converted(f"vwhole({x})", I32, dtype) if source is F32 else f"CONVERT(CONVERT({x}, vi64), v{dtype})"
-    # Compilers have instructions for these two steps, but not for both at once.
-    if source.is_integer and source.itemsize < 4 and dtype.is_float:
-        return f"CONVERT(CONVERT({x}, vi32), v{dtype})"
     return _converted(x, source, dtype)
 
 

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from truefuse.backends.cpu import packing, tiles
-from truefuse.backends.cpu.function import Function, Routine, with_result
+from truefuse.backends.cpu.depthwise import is_strided_image
+from truefuse.backends.cpu.function import Function, with_result
 from truefuse.backends.cpu.tiles import RowTable, Tile, stretch
 from truefuse.backends.cpu.vectors import VectorWriter
+from truefuse.backends.cpu.writer import Routine
 from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Value, Var, primitives, sym
 from truefuse.schedule import body
@@ -69,9 +71,7 @@ def suits(kernel: Contraction) -> bool:
     a, channel = kernel.a, kernel.k[-1]
     if not isinstance(a, Load) or a.arg.dtype is not DType.F32 or sym.coefficient_of(a.offset, channel) != 1:
         return False
-    inside = body.inside([w.out + w.tap - w.before for w in kernel.windows], [w.size for w in kernel.windows])
-    only_padding = set(body.conjuncts(a.mask)) == set(body.conjuncts(inside))
-    return only_padding and min(sym.hint(channel.extent), sym.hint(extent(kernel.n))) >= _FEWEST_CHANNELS
+    return is_strided_image(kernel) and min(sym.hint(channel.extent), sym.hint(extent(kernel.n))) >= _FEWEST_CHANNELS
 
 
 def blocking(kernel: Contraction, isa: Isa, threads: int) -> Blocking:
@@ -131,9 +131,18 @@ def render(kernel: Contraction, isa: Isa, plan: Blocking) -> Function:
                 writer.line(f"tf_winograd_in_{side}({pixels.pointer}, {channel.extent}, {planes}, {depth});")
         with writer.loop(plane):
             start = (panel * plane.extent + plane) * plane_size
+            wanted = None
+            if 4 * (image.size + sums.size + plane.extent * plane_size) > tiles.PRIVATE_CACHE:
+                wanted = tiles.Wanted(
+                    writer, plan.count * (tiles.lines(image, depth) + tiles.lines(sums, tile.columns))
+                )
+                with writer.loop(row := sym.loop_var("row", plan.count), 0, count):
+                    wanted.add(image, row * image_step + (plane + 1) * depth, depth)
+                    wanted.add(sums, row * sums_step + (plane + 1) * tile.columns, tile.columns)
             tiles.multiply(
                 writer,
                 tile,
+                wanted,
                 rows=rows.pointer,
                 count=count,
                 start=plane * depth,
@@ -160,8 +169,8 @@ def render(kernel: Contraction, isa: Isa, plan: Blocking) -> Function:
             ):
                 for store in with_result(kernel.stores, result, dict.fromkeys(kernel.n, column)):
                     writer.store(store)
-    links = [tile.routine, _ROUTINE]
-    return Function.of("winograd", kernel, writer, extent((block, panel)), links, ((weights.position, packer),))
+    writer.links.add(_ROUTINE)
+    return Function.of("winograd", kernel, writer, extent((block, panel)), ((weights.position, packer),))
 
 
 def _outs(kernel: Contraction) -> list[Var]:

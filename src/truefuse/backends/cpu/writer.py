@@ -23,6 +23,14 @@ SHORT_SUM = 128
 """A float32 accumulator takes at most this many terms. Longer sums are kept more precisely."""
 
 
+@dataclass(frozen=True, order=True)
+class Routine:
+    """A file of fixed C, with the macros that specialise it."""
+
+    file: str
+    macros: tuple[str, ...] = ()
+
+
 @dataclass
 class Block:
     """Nothing is hoisted out of a `barrier`, because it is safe or right only inside.
@@ -46,8 +54,9 @@ class Writer:
         self.pointers: dict[Arg, str] = {arg: repr(arg) for arg in kernel.args}
         self.symbols = kernel.symbols
         self.scratch: Size = 0
+        self.links: set[Routine] = set()
         self._names: collections.Counter[str] = collections.Counter()
-        self._folds = [node for node in kernel.nodes if isinstance(node, Fold)]
+        self.expect(kernel)
         written = {store.arg for store in kernel.stores}
         for arg in kernel.args:
             self.line(
@@ -55,6 +64,10 @@ class Writer:
             )
         for position, symbol in enumerate(self.symbols):
             self.bind(symbol, self.define("i64", f"sizes[{position}]", "size"))
+
+    def expect(self, kernel: Kernel) -> None:
+        """Notes the kernel's folds, so that those over the same variables can share a loop."""
+        self._folds = [node for node in kernel.nodes if isinstance(node, Fold)]
 
     def text(self) -> str:
         """The statements of the function."""
@@ -132,12 +145,19 @@ class Writer:
             yield
 
     @contextmanager
-    def pieces(self, variables: Sequence[Var]) -> Iterator[Var]:
-        """The kernel's outermost loop, which the threads share. Each piece is one point of `variables`."""
-        with self.block("for (i64 piece = begin; piece < end; piece++)", barrier=False):
+    def pieces(self, variables: Sequence[Var], alone: bool = True) -> Iterator[Var]:
+        """An outermost loop, which the threads share. Each piece is one point of `variables`.
+
+        A loop that is not `alone` in its kernel takes its pieces off the front of what is left.
+        """
+        count = "" if alone else self.named(extent(variables))
+        limits = "begin; piece < end" if alone else f"imax(begin, 0); piece < imin(end, {count})"
+        with self.block(f"for (i64 piece = {limits}; piece++)"):
             self.bind(piece := sym.loop_var("piece", extent(variables)), "piece")
             self.unflatten(variables, piece)
             yield piece
+        if not alone:
+            self.line(f"begin -= {count}, end -= {count};")
 
     def unflatten(self, variables: Sequence[Var], flat: Size) -> None:
         for var, at in merged(variables, flat).items():
@@ -239,14 +259,20 @@ class Writer:
     def address(self, arg: Arg, offset: Size) -> str:
         return self.pointers[arg] if offset == 0 else f"{self.pointers[arg]} + {grouped(self.index(offset))}"
 
-    def folds(self, folds: Sequence[Fold]) -> list[str]:
-        """Writes one loop that computes folds over the same variables."""
+    def folds(self, folds: Sequence[Fold], beside: Sequence[Store] = ()) -> list[str]:
+        """Writes one loop that computes folds over the same variables, and makes the stores `beside` them."""
         terms = sym.bounds(extent(folds[0].over))[1]
         totals = [self.accumulator(fold.combine, fold.dtype, terms) for fold in folds]
         with self.loops(folds[0].over):
             for fold, total in zip(folds, totals):
                 self.accumulate(total, fold.combine, fold.body)
+            for store in beside:
+                self.store(store)
         return [self.define(ctype(fold.dtype), total) for fold, total in zip(folds, totals)]
+
+    def fold_beside(self, fold: Fold, store: Store) -> None:
+        """Makes `fold` known, from a loop that also makes `store`."""
+        self.blocks[-1].known[fold] = self.folds([fold], [store])[0]
 
     def accumulator(self, combine: str, dtype: DType, terms: float) -> str:
         kept = DType.F64 if dtype is DType.F32 and combine == "add" and terms > SHORT_SUM else dtype

@@ -19,8 +19,10 @@ const sort_entry *tf_sort(sort_entry *entries, i64 count, i64 wanted);
 
        the sum, over tap < taps and k < depth, of rows[i * row_step + tap][start + k] * panel[tap][k]
 
-   Rows are reached through pointers, so a convolution needs no copy of its image. Each step of k in each tile also
-   prefetches the next `soon_step` bytes from `soon`, which hides the time that weights take to come from memory. */
+   Rows are reached through pointers, so a convolution needs no copy of its image.
+
+   Memory traffic hides behind the arithmetic only if it is spread evenly. So each step of k in each tile prefetches the
+   next `soon_step` bytes from `soon`, and the next of the cache lines that are listed from `wanted` to `wanted_end`. */
 typedef struct {
     const f32 *const *rows;
     i64 count, row_step, taps, start, depth;
@@ -29,11 +31,25 @@ typedef struct {
     i64 c_step, accumulate;
     const void *soon;
     i64 soon_step;
+    const void *const *wanted, *const *wanted_end;
 } product;
 
 /* The number is the panel's width in vectors. */
 void tf_multiply_1(const product *), tf_multiply_2(const product *), tf_multiply_3(const product *);
 void tf_multiply_4(const product *), tf_multiply_5(const product *);
+
+/* Adds cache lines to a list that ends at `end`, and gives its new end. */
+HELPER const void **want(const void **end, const void *first, i64 lines) {
+#pragma GCC unroll 5
+    for (i64 line = 0; line < lines; line++) end[line] = (const char *)first + 64 * line;
+    return end + lines;
+}
+
+/* Writes the first `count` columns of a square of LANES × LANES floats as rows, `step` floats apart. */
+void tf_transpose(const f32 *square, i64 count, f32 *rows, i64 step);
+
+/* Copies planes to pixels of a multiple of four channels. */
+void tf_interleave(const f32 *planes, i64 channels, i64 pixels, f32 *out);
 
 /* Winograd's transforms for one tile of n × n outputs, which reads (n + 2)² pixels and has as many planes. */
 void tf_winograd_in_2(const f32 *const *pixels, i64 channels, f32 *planes, i64 plane_step);

@@ -78,6 +78,37 @@ INLINE vf32 vwhere_f32(vboolean m, vf32 yes, vf32 no) {
 }
 INLINE vi32 vwhere_i32(vboolean m, vi32 yes, vi32 no) { return (vi32)vwhere_f32(m, (vf32)yes, (vf32)no); }
 
+/* The lanes `which` of `a` followed by `b`. */
+INLINE vf32 vpick(vf32 a, vf32 b, vi32 which) {
+#ifdef __clang__
+    vf32 picked;
+    EACH_LANE picked[lane] = which[lane] < LANES ? a[which[lane] % LANES] : b[which[lane] % LANES];
+    return picked;
+#else
+    return __builtin_shuffle(a, b, which);
+#endif
+}
+
+/* Between 32-bit lanes and narrower ones. GCC would take them one by one, or half a register at a time. */
+
+#if LANES == 16
+#define DEFINE_WIDTHS(T, widen, narrow)                                                                      \
+    INLINE vi32 vfrom_##T(v##T x) { vi32 y; __asm__(widen " %1, %0" : "=v"(y) : "vm"(x)); return y; }        \
+    INLINE v##T vto_##T(vi32 x) { v##T y; __asm__(narrow " %1, %0" : "=v"(y) : "v"(x)); return y; }
+#elif LANES == 8
+#define DEFINE_WIDTHS(T, widen, narrow)                                                                      \
+    INLINE vi32 vfrom_##T(v##T x) { vi32 y; __asm__(widen " %1, %0" : "=x"(y) : "m"(x)); return y; }         \
+    INLINE v##T vto_##T(vi32 x) { return CONVERT(CONVERT(x, vi16), v##T); }
+#else
+#define DEFINE_WIDTHS(T, widen, narrow)                         \
+    INLINE vi32 vfrom_##T(v##T x) { return CONVERT(x, vi32); }  \
+    INLINE v##T vto_##T(vi32 x) { return CONVERT(x, v##T); }
+#endif
+DEFINE_WIDTHS(u8, "vpmovzxbd", "vpmovdb")
+DEFINE_WIDTHS(i8, "vpmovsxbd", "vpmovdb")
+DEFINE_WIDTHS(u16, "vpmovzxwd", "vpmovdw")
+DEFINE_WIDTHS(i16, "vpmovsxwd", "vpmovdw")
+
 /* Masked and indexed memory. Loads give zero in the lanes that are off. */
 
 #define DEFINE_MASKED(T)                                            \
@@ -123,6 +154,62 @@ INLINE vf32 vgather_f32(const f32 *p, vi32 at, vboolean m) {
 INLINE vi32 vload_where_i32(const i32 *p, vboolean m) { return (vi32)vload_where_f32((const f32 *)p, m); }
 INLINE void vstore_where_i32(i32 *p, vi32 x, vboolean m) { vstore_where_f32((f32 *)p, (vf32)x, m); }
 INLINE vi32 vgather_i32(const i32 *p, vi32 at, vboolean m) { return (vi32)vgather_f32((const f32 *)p, at, m); }
+
+INLINE void vscatter_f32(f32 *p, vi32 at, vf32 x, vboolean m) {
+#if LANES == 16
+    __builtin_ia32_scattersiv16sf(p, m, at, x, 4);
+#else
+    if (vall(m)) _Pragma("GCC unroll 8") EACH_LANE p[at[lane]] = x[lane];
+    else SCATTER(p, at, x, m);
+#endif
+}
+
+typedef f32 quarter __attribute__((vector_size(16), may_alias));
+typedef struct {
+    vf32 at[4];
+} vfour;
+
+/* Transposes each 4 × 4 square that four vectors make. */
+INLINE vfour vtranspose_fours(vfour x) {
+    vi32 base = LANE_IDS & ~3, singles = base + (LANE_IDS >> 1 & 1) + (LANE_IDS & 1) * LANES;
+    vi32 pairs = base + (LANE_IDS & 1) + (LANE_IDS >> 1 & 1) * LANES;
+    vf32 a = vpick(x.at[0], x.at[1], singles), b = vpick(x.at[0], x.at[1], singles + 2);
+    vf32 c = vpick(x.at[2], x.at[3], singles), d = vpick(x.at[2], x.at[3], singles + 2);
+    return (vfour){{vpick(a, c, pairs), vpick(a, c, pairs + 2), vpick(b, d, pairs), vpick(b, d, pairs + 2)}};
+}
+
+/* The four adjacent elements at each of `at`, which are multiples of 4 and not negative. */
+INLINE vfour vgather_four(const f32 *p, vi32 at) {
+    union { vi32 all; u32 each[LANES]; } places = {at};
+    __asm__("" : "+m"(places)); /* loading a lane is cheaper than extracting it */
+    vfour x;
+#define PIXEL(lane) *(const quarter *)(p + places.each[lane])
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+#if LANES == 16
+        __asm__("vmovaps %1, %x0; vinsertf32x4 $1, %2, %0, %0; vinsertf32x4 $2, %3, %0, %0; vinsertf32x4 $3, %4, %0, %0"
+                : "=v"(x.at[i]) : "m"(PIXEL(i)), "m"(PIXEL(i + 4)), "m"(PIXEL(i + 8)), "m"(PIXEL(i + 12)));
+#elif LANES == 8
+        __asm__("vmovaps %1, %x0; vinsertf128 $1, %2, %0, %0" : "=x"(x.at[i]) : "m"(PIXEL(i)), "m"(PIXEL(i + 4)));
+#else
+        x.at[i] = PIXEL(i);
+#endif
+    }
+#undef PIXEL
+    return vtranspose_fours(x);
+}
+
+/* Every other element. The second load ends at the last element that is wanted. */
+INLINE vf32 vload_even_f32(const f32 *p) {
+    return vpick(vload_f32(p), vload_f32(p + LANES - 1), 2 * LANE_IDS - (2 * LANE_IDS >= LANES));
+}
+INLINE vf32 vload_even_where_f32(const f32 *p, vboolean m) {
+    if (vall(m)) return vload_even_f32(p);
+    vf32 bits = (vf32)vbits(m), off = {0};
+    vi32 which = LANE_IDS >> 1 | (LANE_IDS & 1) * LANES;
+    vf32 low = vload_where_f32(p, vmask((vi32)vpick(bits, off, which)));
+    return vpick(low, vload_where_f32(p + LANES, vmask((vi32)vpick(bits, off, which + LANES / 2))), 2 * LANE_IDS);
+}
 
 /* Arithmetic. `vabove` and `vbelow` are a maximum and a minimum that give `b` if either operand is NaN. */
 
@@ -185,12 +272,12 @@ INLINE vi32 vwhole(vf32 x) {
 
 /* The 16-bit floats. */
 
-INLINE vf32 vwiden_bf16(vu16 x) { return (vf32)(CONVERT(x, vu32) << 16); }
+INLINE vf32 vwiden_bf16(vu16 x) { return (vf32)(vfrom_u16(x) << 16); }
 INLINE vu16 vnarrow_bf16(vf32 x) {
     vu32 bits = (vu32)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
     vboolean loses_nan = veq_i32((vi32)bits & 0x7f0000, (vi32){0});
     vi32 nan = vwhere_i32(loses_nan, (vi32)bits | 0x400000, (vi32)bits);
-    return CONVERT((vu32)vwhere_i32(veq_f32(x, x), (vi32)rounded, nan) >> 16, vu16);
+    return vto_u16(vwhere_i32(veq_f32(x, x), (vi32)rounded, nan) >> 16);
 }
 #if LANES == 16
 INLINE vf32 vwiden_f16(vu16 x) { return __builtin_ia32_vcvtph2ps512_mask((vi16)x, (vf32){0}, 0xffff, 4); }
@@ -213,11 +300,7 @@ INLINE vu16 vnarrow_f16(vf32 x) { return (vu16){narrow_f16(x[0]), narrow_f16(x[1
 
 /* Across the lanes. Every lane of the result holds the answer. */
 
-#ifdef __clang__
-#define SWAPPED(x, distance) ({ __typeof__(x) swapped; EACH_LANE swapped[lane] = x[lane ^ distance]; swapped; })
-#else
-#define SWAPPED(x, distance) __builtin_shuffle(x, LANE_IDS ^ distance)
-#endif
+#define SWAPPED(x, distance) (__typeof__(x))vpick((vf32)x, (vf32)x, LANE_IDS ^ distance)
 #define vadd(a, b) ((a) + (b))
 #define vmul(a, b) ((a) * (b))
 #define ACROSS(combine, x) ({                                  \

@@ -1,0 +1,111 @@
+"""Loop kernels in vector form: tails, masks, strides, gathers, reductions, scans and sorts."""
+
+import numpy as np
+import pytest
+
+from tests.cpu.harness import assert_agrees, build, check, each_isa, normal, run, trace
+from truefuse import ops
+from truefuse.ir import DType, primitives, sym
+
+pytestmark = pytest.mark.usefixtures("fast_paths")
+
+
+def views(x):
+    shape = x.shape
+    return [
+        ops.transpose(x) + 1,
+        ops.flip(x, -1) * x,
+        ops.narrow(x, 2, 1, (shape[2] - 1) // 2, 2),
+        ops.pad(x, [(0, 0), (1, 2), (3, 1)], value=7),
+        ops.pad(x, [(0, 0), (1, 1), (2, 2)], "reflect"),
+        primitives.view(x, shape, lambda i, j, k: (i, j, (k * 5 + j) // 3 % shape[2])),
+        ops.cast(ops.iota(shape, lambda i, j, k: (i - 3 * k) // 4), DType.F32) + ops.cast(x, DType.F32),
+    ]
+
+
+@each_isa
+def test_views(arch):
+    check(views, [normal(3, 5, 37)], arch=arch)
+
+
+@pytest.mark.parametrize("dtype", [DType.F16, DType.I8, DType.I64])
+def test_views_of_other_types(dtype):
+    check(views, [(normal(3, 5, 37) * 20).astype(dtype.numpy)])
+
+
+def reductions(x):
+    whole, flags = ops.cast(x * 9, DType.I32), x > 1.5
+    found = [ops.softmax(x), ops.layer_norm(x, [-2, -1], None, None), ops.argmax(x, -1), ops.prod(x, 0)]
+    for axis in (1, 2):
+        found += [ops.sum(x, axis), ops.max(x, axis), ops.min(whole, axis), ops.any(flags, axis)]
+        found += [ops.all(~flags, axis), ops.sum(ops.cast(whole, DType.I64), axis)]
+    return found
+
+
+@each_isa
+def test_reductions(arch):
+    check(reductions, [normal(3, 150, 83)], arch=arch)
+
+
+def test_sizes_without_bounds():
+    graph, _ = trace(
+        lambda x: views(x) + reductions(x), [normal(1)], shapes=[(3, sym.symbol("m", 2), sym.symbol("n", 3))]
+    )
+    engine = build(graph)
+    for shape in [(3, 2, 3), (3, 140, 49)]:
+        assert_agrees(engine, graph, {}, [normal(*shape)])
+
+
+@each_isa
+def test_long_sums_keep_their_digits_and_their_infinities(arch):
+    x = np.full((130, 40_001), 0.1, np.float32)
+    x[1, 77], x[2, 40_000], x[3, 5] = np.inf, -np.inf, np.nan
+    rows, columns = run(
+        build(trace(lambda x, y: [ops.sum(x, 1), ops.sum(y, 0)], [x, x.T])[0], arch=arch), [x, x.T.copy()]
+    )
+    for sums in (rows, columns):
+        np.testing.assert_allclose(sums, x.astype(np.float64).sum(1), rtol=5e-7)
+
+
+def test_each_branch_of_a_piecewise_kernel_runs_only_where_it_is_kept():
+    def piecewise(x):
+        column = ops.positions(x.shape, 1)
+        return ops.where(column >= 69, ops.erf(x), ops.where(column >= 19, ops.exp(x), ops.tanh(x)))
+
+    assert check(piecewise, [normal(400, 88)]).source.count("for (i64 piece") == 3
+
+
+@each_isa
+@pytest.mark.parametrize("channels", [2, 3, 8])
+def test_sampling_from_a_copy_with_channels_side_by_side(arch, channels):
+    inputs = [normal(3, channels, 9, 11), normal(3, 13, 15, 2), normal(1, 13, 15, 2)]
+
+    def samples(image, grid, shared):
+        return [
+            ops.grid_sample(image, grid),
+            ops.grid_sample(image, ops.broadcast_to(shared, grid.shape), padding="border"),
+        ]
+
+    check(samples, inputs, arch=arch, uses="sampling")
+
+
+def test_colliding_scatters_keep_their_order():
+    index = np.random.default_rng(0).integers(-3, 40, 5000)
+
+    def scatters(x, index, updates):
+        return [primitives.scatter(x, [index], updates, combine) for combine in ("set", "add", "max")]
+
+    check(scatters, [normal(37), index, normal(5000)], tolerance=0)
+
+
+@pytest.mark.parametrize("length", [5, 100, 1500])
+def test_sorts_are_stable_and_scans_inclusive(length):
+    floats = np.round(normal(3, length) * 4)
+    floats[:, 1], floats[0, 3], floats[1, 2], floats[2, 0] = np.nan, -np.inf, -0.0, np.nan
+    whole = (normal(3, length) * 50).astype(np.int8)
+
+    def everything(*values):
+        sorts = [primitives.argsort(x, 1, down, count) for x in values for down in (False, True) for count in (None, 4)]
+        return sorts + [primitives.scan(x, combine, 1) for x in values for combine in ("add", "max")]
+
+    check(everything, [floats, whole])
