@@ -16,13 +16,14 @@ PARTIAL = ".partial"
 def replacing(path: Path, mode: int | None = None, durable: bool = True) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` if the block ends well. A `durable` one also survives a power cut.
 
-    Without a `mode` it has the permissions of the file that it replaces.
+    Links are followed. Without a `mode` it has the permissions of the file that it replaces.
     """
     if path.exists() and not path.is_file():
         # A pipe or a device such as /dev/null is written to, never replaced.
         with open(path, "wb") as file:
             yield file
         return
+    path = path.resolve()
     if mode is None:
         mode = path.stat().st_mode & 0o777 if path.exists() else 0o666
     temporary = path.with_name(f".{path.name[:70]}.{secrets.token_hex(6)}{PARTIAL}")

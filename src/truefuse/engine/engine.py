@@ -69,7 +69,7 @@ class Engine:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the engine file. If that fails or is interrupted, a file that was there stays as it was."""
-        with replacing(Path(os.path.realpath(path))) as output:
+        with replacing(Path(path)) as output:
             output.writelines(self._pieces())
 
     def serialize(self) -> bytes:

@@ -45,7 +45,6 @@ class Store:
     def __init__(self, name: str, max_bytes: int = 1 << 30, root: str | os.PathLike[str] | None = None) -> None:
         self.folder = (cache_root() if root is None else Path(root).expanduser()) / name
         self.max_bytes = max_bytes
-        self._unchecked_bytes = max_bytes
         self._warned = False
 
     def get(self, key: str) -> bytes | None:
@@ -78,10 +77,9 @@ class Store:
             with replacing(path, 0o600, durable=False) as file:
                 file.write(_checksum(path, data))
                 file.write(data)
-            # Listing the folder for every small entry would make a build quadratic.
-            self._unchecked_bytes += len(data)
-            if self._unchecked_bytes > self.max_bytes // 64:
-                self._unchecked_bytes = 0
+            # Listing the folder costs more than a small entry does. Processes share no count, so the entry's hash
+            # draws lots, and on average one of them trims for each 64th of the limit that is written.
+            if int(path.name[:8], 16) / 16**8 < 64 * len(data) / self.max_bytes:
                 self._trim()
         except OSError as error:
             if not self._warned:
