@@ -24,6 +24,10 @@ def test_bags(mode):
     assert_matches_eager(bags(mode), INPUTS)
 
 
+def test_max_norm_rescales_the_rows_that_are_used():
+    assert_matches_eager(lambda table, ids: F.embedding(ids, table, max_norm=0.9), INPUTS[:2])
+
+
 @pytest.mark.parametrize("index", [-1, 6])
 def test_an_index_out_of_range_is_an_error(index):
     table, ids, _ = INPUTS

@@ -2,8 +2,11 @@ import pytest
 import torch
 from torch import nn
 
+import truefuse
 from tests.aten.harness import assert_matches_eager
 from tests.ops.tables import draw
+from truefuse import ops
+from truefuse.errors import GraphError
 
 NETWORKS = {
     "lstm": lambda: nn.LSTM(3, 4, 2, bidirectional=True, batch_first=True),
@@ -31,6 +34,20 @@ def test_networks(name, steps):
 def test_cells(cell):
     h = draw(2, 4)
     assert_matches_eager(cell(3, 4), (draw(2, 3), (h, h.cos()) if cell is nn.LSTMCell else h))
+
+
+def test_weights_of_the_wrong_size_are_refused():
+    x, h, weight = (ops.zeros(shape, ops.DType.F32) for shape in [(3, 2, 4), (2, 4), (9, 4)])
+    with pytest.raises(GraphError, match="4 gates of width 4"):
+        ops.lstm(x, h, h, ops.CellWeights(weight, weight))
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_verified_build_keeps_the_gates_whole():
+    network, x = nn.LSTM(3, 5, proj_size=2).eval(), draw(2, 2, 3)
+    compiled = truefuse.compile(network, [x], require_full_compilation=True)
+    assert truefuse.report(compiled).verified
+    torch.testing.assert_close(compiled(x), network(x))
 
 
 @pytest.mark.gpu

@@ -46,6 +46,11 @@ def test_symbolic_sizes():
     assert_matches_at_other_sizes(program, (draw(2, 2, 12, 14),), (draw(3, 2, 23, 7),))
 
 
+@pytest.mark.skipif(not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"), reason="this PyTorch has no Lanczos mode")
+def test_lanczos():
+    assert_matches_eager(resized({"mode": "lanczos", "antialias": True}, TARGETS), (draw(2, 2, 11, 13),))
+
+
 def test_other_ranks():
     def program(x):
         lines = [F.interpolate(x[0, 0], scale_factor=1.7, mode=mode) for mode in ("nearest", "nearest-exact", "linear")]

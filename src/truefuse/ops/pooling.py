@@ -85,7 +85,7 @@ def adaptive_avg_pool(x: Value, sizes: Sequence[Size]) -> Value:
     patches = widen(_bins(x, sizes))
     frame = patches.shape[-2 * rank :]
     for axis, (size, bins) in enumerate(zip(space, sizes)):
-        if size % bins != 0:
+        if sym.mod(size, bins) != 0:
             lengths = iota(frame, lambda *index, a=axis: _bin(index[a], space[a], sizes[a])[1])
             patches = where(positions(frame, rank + axis) < lengths, patches, 0)
     counts = iota(sizes, lambda *index: sym.product(length for _, length in map(_bin, index, space, sizes)))
@@ -125,8 +125,8 @@ def max_unpool(x: Value, indices: Value, sizes: Sequence[Size]) -> Value:
 
 def _bin(index: Size, size: Size, bins: Size) -> tuple[Size, Size]:
     """The start and the length of one of the `bins` stretches, which may overlap, that cover an axis."""
-    if size % bins == 0:
-        return index * (size // bins), size // bins
+    if sym.mod(size, bins) == 0:
+        return index * sym.floordiv(size, bins), sym.floordiv(size, bins)
     start = index * size // bins
     return start, sym.ceildiv((index + 1) * size, bins) - start
 
@@ -134,7 +134,7 @@ def _bin(index: Size, size: Size, bins: Size) -> tuple[Size, Size]:
 def _longest_bin(size: Size, bins: Size) -> Size:
     if isinstance(size, int) and isinstance(bins, int):
         return max((sym.hint(_bin(i, size, bins)[1]) for i in range(bins)), default=1)
-    return size // bins if size % bins == 0 else sym.ceildiv(size, bins) + 1
+    return size // bins if sym.mod(size, bins) == 0 else sym.ceildiv(size, bins) + 1
 
 
 def _bins(x: Value, sizes: Sequence[Size]) -> Value:

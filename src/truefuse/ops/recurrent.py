@@ -47,7 +47,7 @@ def rnn(
     def step(projected: Value, h: Value) -> list[Value]:
         return [activation(_limited(projected + _project(h, weights.hidden, weights.hidden_bias), limit))]
 
-    outputs, (h,) = _recur(step, x, weights, [h], reverse, lengths)
+    outputs, (h,) = _recur(step, 1, x, weights, [h], reverse, lengths)
     return outputs, h
 
 
@@ -80,7 +80,7 @@ def gru(
         candidate = squash(_limited(fed[2] + memory, limit))
         return [candidate + update * (widen(h) - candidate)]
 
-    outputs, (h,) = _recur(step, x, weights, [h], reverse, lengths)
+    outputs, (h,) = _recur(step, 3, x, weights, [h], reverse, lengths)
     return outputs, h
 
 
@@ -114,7 +114,7 @@ def lstm(
         h = opened(o, c, 2) * emit(c)
         return [h if projection is None else linear(cast(h, x.dtype), projection), c]
 
-    outputs, (h, c) = _recur(step, x, weights, [h, c], reverse, lengths)
+    outputs, (h, c) = _recur(step, 4, x, weights, [h, c], reverse, lengths)
     return outputs, h, c
 
 
@@ -129,13 +129,16 @@ def _project(x: Value, weight: Value, bias: Value | None) -> Value:
 
 def _recur(
     step: Callable[..., list[Value]],
+    gates: int,
     x: Value,
     weights: CellWeights,
     state: Sequence[Value],
     reverse: bool,
     lengths: Value | None,
 ) -> tuple[Value, Sequence[Value]]:
-    steps, batch, _ = x.shape
+    (steps, batch, _), width = x.shape, state[-1].shape[1]
+    for part in (part for part in weights if part is not None):
+        control.assume_equal(part.shape[0], gates * width, f"{part} is not for {gates} gates of width {width}")
     projected = _project(x, weights.input, weights.input_bias)
     state = [coerce(part, (batch, part.shape[1])) for part in state]
     ends = None if lengths is None else expand_dims(cast(coerce(lengths, (batch,)), DType.I64), 1)

@@ -14,14 +14,14 @@ from truefuse.errors import GraphError
 from truefuse.ir import DType, Number, Size, Value, sym
 from truefuse.ops import reduction
 from truefuse.ops.creation import arange, cast, full, positions
-from truefuse.ops.elementwise import abs, ceil, clip, floor, maximum, round, where
+from truefuse.ops.elementwise import abs, ceil, clip, floor, maximum, round, sin, where
 from truefuse.ops.indexing import gather
 from truefuse.ops.sampling import Tap, as_index, cubic_kernel, cubic_weights, linear_taps
 from truefuse.ops.shape import expand_dims, replaced, reshape, view
 
 __all__ = ["resize"]
 
-_RADII = {"nearest": 0, "linear": 1, "cubic": 2}
+_RADII = {"nearest": 0, "linear": 1, "cubic": 2, "lanczos": 3}
 _COORDINATES = (
     "half_pixel",
     "half_pixel_symmetric",
@@ -56,7 +56,7 @@ def resize(
     regions: Sequence[tuple[Real, Real]] | None = None,
     extrapolation: Number = 0,
 ) -> Value:
-    """Resizes the last axes of `x` to `sizes`. The modes are nearest, linear and cubic; the options are ONNX's.
+    """Resizes the last axes of `x` to `sizes`. The modes are nearest, linear, cubic and lanczos; options are ONNX's.
 
     `scales` are the factors that coordinates are mapped by, where those are not the ratios of the sizes. Positions are
     multiplied by the rounded inverse, as in PyTorch, or with `divide` divided by the factor, as in ONNX Runtime:
@@ -86,8 +86,8 @@ def resize(
             outside.append(axis.along((at < 0) | (at > axis.old - 1), x.ndim))
         if mode == "nearest":
             y = axis.read(y, as_index(_ROUNDINGS[rounding](at), axis.old))
-        elif antialias:
-            y = axis.filter(y, at, _RADII[mode], cubic_coefficient, exclude_outside)
+        elif antialias or mode == "lanczos":
+            y = axis.filter(y, at, mode, cubic_coefficient, exclude_outside)
         else:
             taps = axis.taps(at, mode, cubic_coefficient, exclude_outside)
             y = functools.reduce(operator.add, (axis.read(y, j) * axis.along(w, x.ndim) for j, w in taps))
@@ -95,6 +95,15 @@ def resize(
         y = clip(round(y), x.dtype.lowest, x.dtype.highest)
     y = cast(y, x.dtype)
     return where(functools.reduce(operator.or_, outside), x.dtype.convert(extrapolation), y) if outside else y
+
+
+def _kernel(mode: str, distance: Value, coefficient: float) -> Value:
+    if mode == "linear":
+        return 1 - distance
+    if mode == "cubic":
+        return where(distance < 1, *(cubic_kernel(distance, coefficient, outer) for outer in (False, True)))
+    angle, lobes = distance * math.pi, _RADII[mode]
+    return where(distance > 0, sin(angle) * sin(angle / lobes) * lobes / (angle * angle), 1)
 
 
 @dataclass(frozen=True)
@@ -182,8 +191,9 @@ class _Axis:
             weights = [weight / functools.reduce(operator.add, weights) for weight in weights]
         return list(zip(indices, weights))
 
-    def filter(self, x: Value, at: Value, radius: int, coefficient: float, exclude_outside: bool) -> Value:
+    def filter(self, x: Value, at: Value, mode: str, coefficient: float, exclude_outside: bool) -> Value:
         """Interpolates with the kernel stretched by as much as the axis shrinks."""
+        radius = _RADII[mode]
         if self.scale is None or isinstance(self.scale, Value):
             reach = sym.ceildiv(radius * self.old, self.new if self.scale is None else sym.maximum(self.new - 1, 1))
         else:
@@ -191,11 +201,7 @@ class _Axis:
         reach, at = sym.maximum(reach, radius), expand_dims(at, 1)
         pixels = floor(at) + (arange(2 * reach, self.real) - (reach - 1))
         distance = abs(pixels - at) / maximum(self.step, 1)
-        if radius == 1:
-            weights = maximum(1 - distance, 0)
-        else:
-            inner, outer = (cubic_kernel(distance, coefficient, outer) for outer in (False, True))
-            weights = where(distance < 1, inner, where(distance < 2, outer, 0))
+        weights = where(distance < radius, _kernel(mode, distance, coefficient), 0)
         weights = self.inside(pixels, weights) if exclude_outside else weights
         total = reduction.sum(weights, 1, keepdims=True)
         weights = weights / where(abs(total) > 0, total, 1)

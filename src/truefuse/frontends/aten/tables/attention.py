@@ -79,7 +79,9 @@ def multi_head_attention(
     average_weights: bool,
     mask_type: int | None,
 ) -> Results:
-    weights, biases = (ops.split(packed, [width] * 3, 0) for packed in (qkv_weight, qkv_bias))
+    weights, biases = (
+        ops.split(ops.coerce(x, (3 * width, *x.shape[1:])), [width] * 3, 0) for x in (qkv_weight, qkv_bias)
+    )
     q, k, v = (_split_heads(x, heads) for x in map(ops.linear, (query, key, value), weights, biases))
     seen = None if mask is None else ~ops.cast(mask, DType.BOOL)
     if seen is not None and seen.ndim == 2 and mask_type == _KEY_PADDING_MASK:

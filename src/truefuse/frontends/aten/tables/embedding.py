@@ -15,6 +15,17 @@ def embedding(weight: Value, indices: Value, *_gradient_settings: object) -> Val
     return ops.take(weight, indices, negative=False)
 
 
+@converts("embedding_renorm", "embedding_renorm_")
+def embedding_renorm(weight: Value, indices: Value, limit: float, order: float) -> Value:
+    chosen = ops.checked_index(ops.reshape(indices, (indices.size, 1)), weight.shape[0])
+    at = [chosen, ops.arange(weight.shape[1])]
+    rows = ops.widen(ops.gather(weight, at))
+    norms = ops.vector_norm(rows, order, 1, keepdims=True)
+    return ops.scatter(
+        weight, at, ops.cast(ops.where(norms > limit, rows * (limit / (norms + 1e-7)), rows), weight.dtype)
+    )
+
+
 @converts("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
     weight: Value,

@@ -78,6 +78,11 @@ def upsample_bicubic_antialiased(x: Value, _sizes: Any, align_corners: bool, *gi
     return _antialias(x, "cubic", align_corners, given, call)
 
 
+@converts("_upsample_lanczos2d_aa")
+def upsample_lanczos(x: Value, _sizes: Any, align_corners: bool, *given: Any, call: Call) -> Value:
+    return _antialias(x, "lanczos", align_corners, given, call)
+
+
 @converts("torchvision.roi_align")
 def roi_align(x: Value, rois: Value, scale: float, height: Size, width: Size, samples: int, aligned: bool) -> Value:
     return ops.roi_align(x, *_boxes_and_images(rois), (height, width), scale, samples, aligned)
