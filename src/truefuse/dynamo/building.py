@@ -20,7 +20,7 @@ from truefuse.dynamo.reference import TorchReference
 from truefuse.dynamo.refusals import import_options
 from truefuse.dynamo.runtime._TorchTensorRTModule import TorchTensorRTModule, feed
 from truefuse.errors import VerificationError
-from truefuse.frontends.aten import Weight, import_graph
+from truefuse.frontends.aten import Weight, import_graph, with_observed_strides
 
 Values = dict[fx.Node, Any]
 
@@ -73,13 +73,18 @@ class Builder:
             [feed(imported.boundary, [values[node] for node in inputs]) for values in calls]
             for calls in (self.examples, self.calibration)
         )
-        reference = TorchReference(block.gm, known, imported, self.device, options)
-        try:
-            built = build(
-                Model(imported.graph, imported.parameters, reference, examples, calibration, name), self.options
-            )
-        except VerificationError as error:
-            raise WrongEngine(error, block) from None
+        for is_last_try in (False, True):
+            reference = TorchReference(block.gm, known, imported, self.device, options)
+            try:
+                built = build(
+                    Model(imported.graph, imported.parameters, reference, examples, calibration, name), self.options
+                )
+                break
+            except VerificationError as error:
+                corrected = imported if is_last_try else with_observed_strides(imported, reference.results(examples[0]))
+                if corrected is imported:
+                    raise WrongEngine(error, block) from None
+                imported = corrected
         traced = outline(imported.boundary, inputs, block.outputs, self.program.ranges, self.device)
         module = TorchTensorRTModule(built.engine, imported.boundary, traced, built.report.engines[0], self.settings)
         if debugger := debug.ACTIVE.get():
