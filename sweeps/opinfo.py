@@ -81,7 +81,7 @@ def judge(op, samples, device, tolerance):
     except Exception as error:
         return "untraceable", first_line(error)
     try:
-        compiled, ours = load(program, device), module.tensors()
+        compiled, ours = load(program, device, expected), module.tensors()
         actual = compiled(*ours)
         if op.has_nondeterministic_output or SEED in compiled.imported.graph.input_names:
             actual, expected, ours, theirs = pytree.tree_map_only(
@@ -89,7 +89,8 @@ def judge(op, samples, device, tolerance):
             )
         assert_same({"results": actual, "inputs": ours}, {"results": expected, "inputs": theirs}, tolerance, tolerance)
     except UnsupportedError as error:
-        return "refused", first_line(error)
+        is_each = len(samples) == 1 or len(getattr(error, "reasons", ())) == len(samples)
+        return "refused" if is_each else "mixed", first_line(error)
     except Exception as error:
         if not export_is_right(program, module, tolerance):
             return "untraceable", "the exported program itself disagrees with eager"
@@ -115,7 +116,7 @@ def check(name, dtype, device, limit):
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for batch in (samples[start : start + BATCH] for start in range(0, len(samples), BATCH)):
             together = run(batch)
-            is_settled = together[0] == "whole" or len(batch) == 1
+            is_settled = together[0] in ("whole", "refused") or len(batch) == 1
             verdicts += [together] * len(batch) if is_settled else [run([sample]) for sample in batch]
     right = sum(verdict == "whole" for verdict, _ in verdicts)
     return (*min(verdicts, key=lambda pair: VERDICTS.index(pair[0])), right) if verdicts else None

@@ -6,7 +6,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from truefuse.dynamo.boundary import EngineCall, InterpreterCall
-from truefuse.frontends.aten import import_program
+from truefuse.frontends.aten import import_program, with_observed_strides
 from truefuse.ir import validate
 
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-9}
@@ -46,8 +46,11 @@ def convert(fn, inputs, device=None, dynamic_shapes=None):
     return load(export(fn, inputs, dynamic_shapes), device)
 
 
-def load(program, device=None):
+def load(program, device=None, observed=None):
+    """`observed` are eager's results, for the correction of strides that a verified build makes."""
     imported = import_program(program)
+    if observed is not None:
+        imported = with_observed_strides(imported, pytree.tree_leaves(observed))
     validate(imported.graph)
     call = InterpreterCall(imported) if device is None else EngineCall(imported.boundary, build(imported, device))
     state = {**program.state_dict, **program.constants}

@@ -64,6 +64,15 @@ def test_a_number_stays_on_the_device_until_it_is_a_size():
     assert (host_reads(as_number), host_reads(as_size)) == (0, 1)
 
 
+def test_slices_whose_bounds_come_from_data():
+    def f(x, n):
+        k = n.item()
+        return x[k:] + 1, x.select(0, k) * 2, x[k:].nanmean(0), x[k:]
+
+    calls = [(torch.randn(5, 3), torch.tensor(n)) for n in (2, -1, 0)]
+    assert_matches_eager(f, calls[0], more_inputs=calls[1:])
+
+
 def test_run_time_assertions_are_kept():
     def f(x, n):
         count = n.item()

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests.aten.harness import assert_matches_eager, assert_same, convert
-from truefuse.errors import UnsupportedError
+from tests.aten.harness import assert_matches_eager, assert_same, convert, export
+from truefuse.errors import InputError, UnsupportedError
+from truefuse.frontends.aten import import_program
 from truefuse.ir import Op
 
 VIEWS = {
@@ -158,6 +159,19 @@ def test_only_written_buffers_become_arguments():
     calls = [(torch.tensor([i]), torch.randn(1, 3)) for i in (0, 2, 0)]
     imported = assert_matches_eager(Cache(), calls[0], more_inputs=calls[1:]).imported
     assert imported.boundary.mutated == ("b_rows",) and list(imported.parameters) == ["scale"]
+
+
+def test_an_input_read_by_address_must_keep_its_layout():
+    compiled = convert(lambda x: x.as_strided((3,), (2,)) + 1, (torch.randn(3, 3),))
+    with pytest.raises(InputError, match="as_strided"):
+        compiled(torch.randn(3, 3).t())
+
+
+def test_decompositions_keep_a_gpu_model_on_its_device():
+    with torch._subclasses.FakeTensorMode():
+        x = torch.empty(3, 4, device="cuda")
+    program = export(lambda x: (x.nanmean(0), torch.meshgrid(x.sum(0), x.sum(1), indexing="ij"), x.cpu()), (x,))
+    assert [output.on_host for output in import_program(program).boundary.outputs] == [False, False, False, True]
 
 
 def test_memory_outside_an_input_is_refused():

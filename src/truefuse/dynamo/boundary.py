@@ -15,7 +15,7 @@ from truefuse.engine.shapes import Dense, Shapes, evaluate, solve
 from truefuse.errors import InputError
 from truefuse.frontends.aten import Imported
 from truefuse.frontends.aten.boundary import Argument, Boundary, Output, Result, ViewStep
-from truefuse.frontends.aten.meta import TORCH_DTYPES, from_numpy, is_dense, to_numpy
+from truefuse.frontends.aten.meta import TORCH_DTYPES, from_numpy, is_dense, real_pairs, to_numpy
 from truefuse.ir import SEED, Graph, Var, interpret
 
 _REMEMBERED = 256
@@ -68,6 +68,15 @@ class _Call:
             raise InputError(f"input {spec.name!r} is on {given.device}, but the engine takes it on {self.device}")
         if given.layout is not torch.strided or given.is_nested:
             raise InputError(f"input {spec.name!r} is sparse or nested, but the engine takes a plain tensor")
+        if (
+            argument.addressed
+            and given.ndim == len(spec.order)
+            and not is_dense(given.shape, given.stride(), spec.order)
+        ):
+            raise InputError(
+                f"input {spec.name!r} has the strides {given.stride()}, but the model uses as_strided on it, "
+                f"so the engine takes it only with the strides {Dense.of(spec, given.shape).strides}"
+            )
         return tuple(given.shape) + (2,) * argument.is_complex
 
     def _place(self, tensor: Argument | Output) -> torch.device:
@@ -83,7 +92,7 @@ class _Call:
             return torch.empty((max(given, 0), 0), dtype=dtype, device=self.device)
         if kind == "number":
             return torch.full((), given, dtype=dtype, device=self.device)
-        given = torch.view_as_real(given.resolve_conj()) if given.is_complex() else given
+        given = real_pairs(given)
         if self._fits(given, spec) and not given.data_ptr() % ALIGNMENT:
             return given
         strides = Dense.of(spec, given.shape).strides
@@ -114,7 +123,9 @@ class _Call:
             contents = torch.view_as_complex(made[output]) if given.is_complex() else made[output]
             (given.detach() if given.requires_grad else given).copy_(contents)
         symbols = dict(symbols)
-        for spec, tensor in zip(self.outputs, made):
+        for spec, described, tensor in zip(self.outputs, self.boundary.outputs, made):
+            if described.symbol is not None:
+                symbols[described.symbol] = int(tensor)
             symbols.update((size, n) for size, n in zip(spec.shape, tensor.shape) if isinstance(size, Var))
         for position, output in enumerate(self.boundary.outputs):
             if not output.is_dense:

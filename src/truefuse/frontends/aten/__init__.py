@@ -12,6 +12,7 @@ from truefuse.frontends.aten.importer import (
     isolate,
     unsupported_nodes,
 )
+from truefuse.frontends.aten.observed import with_observed_strides
 from truefuse.frontends.aten.program import import_program, program_ranges, program_weights
 from truefuse.frontends.aten.walker import source_of
 
@@ -29,4 +30,5 @@ __all__ = [
     "program_weights",
     "source_of",
     "unsupported_nodes",
+    "with_observed_strides",
 ]

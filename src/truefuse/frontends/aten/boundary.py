@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from truefuse.errors import EngineFileError
-from truefuse.ir import Shape, sym
+from truefuse.ir import Shape, Var, sym
 
 _FORMAT = 1
 
@@ -19,6 +19,7 @@ class Argument:
     A "tensor" goes as it is, a "size" n as an empty tensor of shape (n, 0) and a "number" as a 0-d tensor. A "constant"
     must equal `value`, and an "unused" one is ignored. `on_host` marks a CPU tensor in a model that runs on a GPU, and
     `new_contents` is the output to copy back into a tensor that the model writes to. A complex one goes as pairs.
+    The model reads an `addressed` one by position in memory, so it must be laid out as the example was.
     """
 
     name: str
@@ -27,15 +28,20 @@ class Argument:
     on_host: bool = False
     new_contents: int | None = None
     is_complex: bool = False
+    addressed: bool = False
 
 
 @dataclass(frozen=True)
 class Output:
-    """`strides` are eager's, where they do not follow from the output's layout. Unless `is_dense`, they take a copy."""
+    """`strides` are eager's, where they do not follow from the output's layout. Unless `is_dense`, they take a copy.
+
+    An output with a `symbol` only tells the value of that.
+    """
 
     strides: Shape | None = None
     is_dense: bool = True
     on_host: bool = False
+    symbol: Var | None = None
 
 
 @dataclass(frozen=True)

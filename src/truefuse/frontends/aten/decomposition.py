@@ -7,6 +7,7 @@ definition relied on is known, so the engine can check it.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truefuse.errors import UnsupportedError
-from truefuse.frontends.aten.meta import metas_of
+from truefuse.frontends.aten.meta import Meta, metas_of
 from truefuse.frontends.aten.schema import each, is_composite, leaves, unbind
 from truefuse.ir import Shape, Size, sym
 
@@ -111,7 +112,9 @@ class _Signature:
 
 @functools.lru_cache(maxsize=1024)
 def _record(function: Callable[..., Any], call: _Signature, autocast: Autocast, _default: torch.dtype) -> Recording:
-    recorder = _Recorder(keep_devices=bool(autocast))
+    places = (getattr(part, "device", part) for part in leaves(call.bound))
+    gpus = [place for place in places if isinstance(place, torch.device) and place.type != "cpu"]
+    recorder = _Recorder(None if autocast else next(iter(gpus), torch.device("cpu")))
     # In inference mode composite operators arrive whole, so that they can use their own converters.
     with torch.inference_mode(), recorder.fake_mode, _autocasting(autocast):
         args, kwargs = unbind(call.op, each(recorder.stand_in, call.bound))
@@ -128,6 +131,11 @@ def _record(function: Callable[..., Any], call: _Signature, autocast: Autocast, 
     return recorder.finish(result)
 
 
+def _is_harmless(guard: Any) -> bool:
+    """Whether a guard only chose strides, or ruled out a special case that the general code also gets right."""
+    return isinstance(guard.expr, sympy.Ne) or "_prims_common" in str(guard.sloc.framework_loc)
+
+
 @contextlib.contextmanager
 def _autocasting(autocast: Autocast) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -138,11 +146,13 @@ def _autocasting(autocast: Autocast) -> Iterator[None]:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, keep_devices: bool) -> None:
+    """Traces a call on `home` as if on the CPU, which needs no driver and picks no cuDNN operators. None traces as is."""
+
+    def __init__(self, home: torch.device | None) -> None:
         super().__init__()
         self.env = ShapeEnv(duck_shape=False)
         self.fake_mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
-        self.keep_devices = keep_devices
+        self.home = home
         self.recording = Recording()
         self.numbers: dict[Size, Any] = {}
         self.slots: dict[int, Slot] = {}
@@ -167,19 +177,22 @@ class _Recorder(TorchDispatchMode):
 
     def finish(self, result: Any) -> Recording:
         self.recording.result = each(self._slot, result)
-        self.recording.conditions += [guard.expr for guard in self.env.guards]
+        self.recording.conditions += [guard.expr for guard in self.env.guards if not _is_harmless(guard)]
         return self.recording
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if op.namespace != "prim":
-            given = each(self._slot, [args, kwargs or {}])
-            self.recording.steps.append(Step(op, *given, metas_of(result), each(self._remember, result)))
+            args, kwargs = each(self._slot, [args, kwargs or {}])
+            metas = each(self._at_home, metas_of(result))
+            self.recording.steps.append(Step(op, args, kwargs, metas, each(self._remember, result)))
         return result
 
     def _device(self, device: torch.device) -> torch.device:
-        # Values do not depend on the device, and tracing for the CPU needs no driver.
-        return device if self.keep_devices else torch.device("cpu")
+        return torch.device("cpu") if self.home else device
+
+    def _at_home(self, meta: Any) -> Any:
+        return dataclasses.replace(meta, device=self.home) if self.home and isinstance(meta, Meta) else meta
 
     def _number(self, number: Symbolic) -> Any:
         if number.size not in self.numbers:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import sympy
 import torch
 from torch._ops import OpOverload
 
@@ -196,18 +195,19 @@ class Dispatcher:
             raise UnsupportedError(f"{op if self.within else 'it'} has no converter{kind}")
         autocast = () if decomposition.has_autocast_rule(op, self.autocast) else self.autocast
         results = self._replay(function, op, bound, autocast)
-        if schema.is_composite(op) or schema.returns_view(op) or op._schema.is_mutable:
-            return results
-        # A decomposition may hand back its argument where the real kernel makes a copy.
-        return each(_contents, results)
+        if not (schema.is_composite(op) or schema.returns_view(op) or op._schema.is_mutable):
+            # A decomposition may hand back its argument where the real kernel makes a copy.
+            return each(_contents, results)
+        owners = [x.owner for x in leaves([dict(bound), results]) if isinstance(x, Tensor)]
+        # A result that shares with nothing takes its strides from the traced node, which knew the device.
+        return each(lambda x: x.value if isinstance(x, Tensor) and owners.count(x.owner) == 1 else x, results)
 
     def _replay(self, function: Callable[..., Any], op: OpOverload, bound: Bound, autocast: Autocast) -> Any:
         recording = decomposition.record(function, op, each(self._blank, dict(bound)), autocast)
         inner = Dispatcher(Symbols(), () if function is op else autocast, (*self.within, op))
         inner.symbols.sizes.update(recording.sizes)
         for condition in recording.conditions:
-            if not is_layout_guard(condition):
-                inner.symbols.require(condition, f"{op} was compiled only for sizes like those of the example")
+            inner.symbols.require(condition, f"{op} was compiled only for sizes like those of the example")
         tensors = [part for part in leaves(dict(bound)) if isinstance(part, Tensor)]
 
         def load(part: Any) -> Any:
@@ -234,11 +234,6 @@ class Dispatcher:
         is_plain = meta.is_dense and not sym.is_static(*argument.value.shape)
         strides = None if is_plain else tuple(map(_symbolic, argument.strides, meta.strides))
         return Blank(meta.dtype, shape, meta.order, strides, _symbolic(argument.offset, meta.offset), meta.device)
-
-
-def is_layout_guard(condition: sympy.Basic) -> bool:
-    """Whether it only says that a size is not 0 or 1, which PyTorch asks in order to choose strides."""
-    return isinstance(condition, sympy.Ne) and condition.rhs in (0, 1) and not condition.lhs.is_Mod
 
 
 @dataclass
@@ -313,6 +308,8 @@ def _as_strided(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Tensor:
     if owner.meta.dtype is not base.meta.dtype:
         raise UnsupportedError("it addresses memory that was made with another dtype")
     flatten, start = owner.in_memory_order(), (base.offset if offset is None else offset) - owner.offset
+    # Decompositions read the strides that they are given, so they hold for any.
+    owner.addressed |= not dispatcher.within
     last = start + sym.offset([size - 1 for size in shape], strides)
     if 0 not in shape:
         if sym.always_le(start, -1) or sym.always_le(owner.value.size, last):
@@ -343,6 +340,7 @@ def _as_strided_scatter(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Val
     dispatcher.operand(base)
     if not base.meta.is_dense or base.offset != 0:
         raise UnsupportedError("it addresses the memory of a tensor that is part of a larger one")
+    base.owner.addressed |= not dispatcher.within
     duplicate = Tensor(base.value, base.meta, base.symbols)
     window = _as_strided(dispatcher, dict(zip("abcd", [duplicate, *geometry])), source.meta)
     window.write(ops.cast(source.value, base.value.dtype))
@@ -352,7 +350,9 @@ def _as_strided_scatter(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Val
 def _assert_scalar(dispatcher: Dispatcher, bound: Bound, _: None) -> None:
     condition, message = bound.values()
     if isinstance(condition, SYMBOLIC):
-        dispatcher.symbols.require(condition.node.expr, message)
+        # Any other is about a storage offset or a stride that PyTorch left open, which means nothing here.
+        if dispatcher.symbols.knows(condition):
+            dispatcher.symbols.require(condition.node.expr, message)
     elif not condition:
         ops.check(as_value(False, DType.BOOL), message)
 

@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from truefuse import ops
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.boundary import Argument, Boundary
-from truefuse.frontends.aten.dispatch import is_layout_guard
 from truefuse.frontends.aten.memory import Opaque, Tensor
 from truefuse.frontends.aten.meta import SYMBOLIC, Meta, dtype_of, to_numpy
 from truefuse.frontends.aten.promotion import Wrapped
@@ -148,7 +147,10 @@ class _Importer:
 
     def written_weights(self) -> set[str]:
         held = ((node, self.env[node]) for node in self.module.graph.find_nodes(op="placeholder"))
-        return {node.name for node, x in held if node.name in self.weights and isinstance(x, Tensor) and x.writes}
+        known = [(node, self.weights[node.name].tensor, x) for node, x in held if node.name in self.weights]
+        written = [tensor for _, tensor, x in known if isinstance(x, Tensor) and x.writes]
+        # A buffer that is a view of a written one changes too.
+        return {node.name for node, x, _ in known if node.users and any(torch._C._is_alias_of(x, y) for y in written)}
 
     def finish(self) -> Imported:
         output = self.module.graph.output_node()
@@ -168,8 +170,8 @@ class _Importer:
         if self.failures:
             raise ConversionError(self.failures)
         arguments = [
-            dataclasses.replace(argument, new_contents=results.scratch(x))
-            if isinstance(x, Tensor) and x.writes
+            dataclasses.replace(argument, new_contents=results.scratch(x) if x.writes else None, addressed=x.addressed)
+            if isinstance(x, Tensor)
             else argument
             for argument, x in zip(self.arguments.values(), held)
         ]
@@ -250,9 +252,11 @@ class _Importer:
     def _model_conditions(self, shape_env: Any) -> None:
         """Makes each call check that its sizes take the branches that the model's own Python code took when traced."""
         for guard in shape_env.guards:
-            place, condition = str(guard.sloc.framework_loc), shape_env.replace(guard.expr)
-            in_model = not (TORCH_FOLDER in place or place.startswith("_") or "/" not in place)
-            if in_model and not is_layout_guard(condition) and condition.free_symbols <= self.symbols.sizes.keys():
+            place, condition = guard.sloc.framework_loc, shape_env.replace(guard.expr)
+            file = getattr(place, "filename", TORCH_FOLDER)
+            # PyTorch's own guards choose strides and kernels. Converters check what they need themselves.
+            in_model = not file.startswith(TORCH_FOLDER) or file.startswith(f"{TORCH_FOLDER}_dynamo/variables")
+            if in_model and condition.free_symbols <= self.symbols.sizes.keys():
                 self.symbols.require(condition, f"the model was traced for sizes at which {condition} holds")
 
     def _report(self, node: fx.Node, result: Any) -> None:

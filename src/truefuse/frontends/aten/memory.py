@@ -31,6 +31,7 @@ class Tensor:
         self.meta, self.symbols, self.parent, self.replay = meta, symbols, parent, replay
         self.owner: Tensor = parent.owner if parent else self
         self._value = value
+        self.addressed = False
         self.writes: int = self.owner.writes if parent else 0
 
     @property
@@ -47,7 +48,13 @@ class Tensor:
 
     @property
     def offset(self) -> Size:
-        return self.symbols.size(self.meta.offset)
+        if self.symbols.knows(self.meta.offset):
+            return self.symbols.size(self.meta.offset)
+        # PyTorch gives a symbol of its own to the offset of a slice whose start comes from data.
+        index: Shape = (0,) * self.value.ndim
+        for node in reversed(self.steps()):
+            index = _index_before(node, index)
+        return self.owner.offset + sym.offset(index, self.owner.strides)
 
     def write(self, value: Value) -> None:
         if 0 in value.shape or value is self.value:
@@ -98,6 +105,15 @@ def _steps(replay: Replay, like: Value) -> list[Node]:
         nodes.append(node)
         value = node.inputs[0]
     return nodes[::-1]
+
+
+def _index_before(node: Node, index: Shape) -> Shape:
+    """Where an element of a step's result lies in its operand."""
+    if node.op is Op.RESHAPE:
+        return sym.reshape_index(index, node.output.shape, node.inputs[0].shape)
+    if node.op is Op.TRANSPOSE:
+        return tuple(index[node["perm"].index(axis)] for axis in range(len(index)))
+    return primitives.index_at(node["at"], node.output.shape, index) if node.op is Op.VIEW else index
 
 
 def _write_through(replay: Replay, whole: Value, part: Value) -> Value:

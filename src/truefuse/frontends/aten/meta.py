@@ -26,9 +26,14 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return _DTYPES.get(dtype) or DType.of(str(dtype).removeprefix("torch."))
 
 
+def real_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as the IR holds it, and any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """The tensor's elements on the host, without a copy if they are there already. Complex ones come as pairs."""
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    tensor = real_pairs(tensor)
     dtype = dtype_of(tensor.dtype)
     tensor = tensor.detach().cpu().resolve_neg()
     return tensor.view(torch.int16).numpy().view(dtype.numpy) if dtype is DType.BF16 else tensor.numpy()

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from truefuse import ops
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.boundary import Output, Result, ViewStep
 from truefuse.frontends.aten.memory import Opaque, Tensor
@@ -78,11 +77,10 @@ class Results:
         return len(self.values) - 1
 
     def _reveal(self, *sizes: sym.Size) -> None:
-        """Lets the caller learn the symbols in `sizes` from the shapes of empty outputs."""
+        """Lets the caller learn the symbols in `sizes` from outputs that hold them."""
         for symbol in sorted(sym.symbols(*sizes) - self.known, key=repr):
-            if symbol.lo < 0:
-                raise UnsupportedError("it returns a view whose bounds come from data and may be negative")
-            self._output(ops.zeros((symbol, 0), DType.BOOL), Output())
+            self.known.add(symbol)
+            self._output(as_value(symbol, DType.I64), Output(symbol=symbol))
 
     def _scalar(self, result: Any) -> Result:
         scalar = self.symbols.scalar(result) if isinstance(result, SYMBOLIC) else result

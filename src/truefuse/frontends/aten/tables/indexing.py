@@ -106,11 +106,6 @@ def masked_select(x: Value, mask: Value) -> Value:
 converts("nonzero", "argwhere")(ops.nonzero)
 
 
-@converts("nonzero_numpy", "where.default")
-def nonzero_columns(x: Value) -> list[Value]:
-    return columns_of_nonzero(at_least_vector(x))
-
-
 @converts("nonzero_static")
 def nonzero_static(x: Value, *, size: Size, fill_value: int) -> Value:
     chosen = flat(ops.cast(x, DType.BOOL))
