@@ -38,12 +38,13 @@ class InterpretedBackend(CudaBackend):
         super().__init__(arch)
         self.pick = pick
 
-    def choose(self, users, options):
-        rendered = {kernel: self.pick(candidates(kernel, self.gpu, options.tf32)).render() for kernel in users}
-        return {
-            kernel: Compiled(x, KernelCode(x.entry, 0, x.source, x.symbols, (x.blocks,), maps=x.maps), b"")
-            for kernel, x in rendered.items()
-        }
+    def choose(self, tasks, users, options):
+        return {x: _uncompiled(self.pick(candidates(x, self.gpu, options.tf32)).rendered) for x in users}
+
+
+def _uncompiled(x):
+    code = KernelCode(x.entry, 0, x.source, x.symbols, (x.blocks,), maps=x.maps)
+    return Compiled(x, code, b"", x.before and _uncompiled(x.before))
 
 
 class InterpretedRuntime:

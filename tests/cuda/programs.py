@@ -104,6 +104,16 @@ def rearranging(m):
 
 
 @program
+def stem(m):
+    return [m.conv(m.input(F16, 2, 3, 18, 30), 48, 7, stride=2)]
+
+
+@program
+def sampling(m):
+    return [ops.grid_sample(m.input(F32, 2, 3, 9, 11), m.input(F32, 2, 50, 55, 2))]
+
+
+@program
 def scatters(m):
     at = m.given(m.random.integers(-1, 7, 40))
     bases = [(m.input(dtype, 6), m.input(dtype, 40)) for dtype in (F32, DType.I8)]

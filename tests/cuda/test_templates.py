@@ -1,11 +1,14 @@
 """Every template and tiling method: in Triton's interpreter, compiled for each architecture, and on a real GPU."""
 
+import dataclasses
+
 import pytest
 
 from tests.cuda.interpreted import InterpretedBackend, InterpretedRuntime, first
 from tests.cuda.programs import PROGRAMS, assert_runs_right, traced
 from truefuse.backends.base import Options
 from truefuse.backends.cuda import CudaBackend, backend
+from truefuse.backends.cuda.matmul import Tiles
 from truefuse.build.lower import lower
 from truefuse.engine.cuda import CudaRuntime
 
@@ -20,8 +23,25 @@ METHODS = {
     "pointers": having("split=1", "tma=False"),
     "last": lambda found: found[-1],
 }
+
+
+def exactly(*args, **options):
+    """Tiles that the cost model proposes only for sizes too large to test."""
+
+    def pick(found):
+        is_matmul = isinstance(found[0].config, Tiles)
+        return dataclasses.replace(found[0], config=Tiles(*args, False, **options)) if is_matmul else found[0]
+
+    return pick
+
+
 CASES = [(name, first) for name in PROGRAMS]
 CASES += [(name, METHODS[method]) for name in ("linear", "convolution") for method in ("split", "tma", "pointers")]
+CASES += [("stem", METHODS["tma"]), ("sampling", having("Packed")), ("sampling", having("copies=3"))]
+CASES += [
+    ("linear", exactly(64, 48, 64, 4, 3, split=2)),
+    ("linear", exactly(64, 48, 64, 4, 3, tma=True, resident=1, tma_out=True)),
+]
 CASES += [(name, METHODS["last"]) for name in ("odd_convolutions", "rows")]
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
 from truefuse.engine.plan import KernelCode, Target
 from truefuse.ir import Graph
 from truefuse.schedule.task import Buffer, Task
@@ -14,6 +16,10 @@ from truefuse.schedule.task import Buffer, Task
 
 def _quietly(stage: str, done: int, total: int) -> None:
     """Reports no progress."""
+
+
+def _no_example(name: str) -> None:
+    """Leaves timing to made-up data."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class Options:
     timing_cache: Path | None = None
     device_index: int = 0
     progress: Callable[[str, int, int], None] = _quietly
+    example: Callable[[str], np.ndarray | None] = _no_example
+    """Gives the example for a named input, which is used to time kernels whose speed depends on their data."""
 
 
 @dataclass(frozen=True)

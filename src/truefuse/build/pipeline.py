@@ -159,6 +159,7 @@ class _Build:
             timing_cache=settings.timing_cache,
             device_index=settings.device_index,
             progress=self.progress,
+            example=lambda name: model.examples[0].get(name) if model.examples else None,
         )
         with self._stage("compile", "optimising"):
             lowered = lower(graph, self.backend, options, on_pass)

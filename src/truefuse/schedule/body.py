@@ -216,6 +216,12 @@ def apply(fn: str, *args: Scalar, dtype: DType | None = None) -> Scalar:
         masked = getattr(yes, "mask", TRUE) if no is const(0, dtype) else TRUE
         if yes is no or set(conjuncts(condition)) <= set(conjuncts(masked)):
             return yes
+        if (
+            hasattr(yes, "mask")
+            and no is const(0, dtype)
+            and all(isinstance(x, NonNegative) for x in conjuncts(condition))
+        ):
+            return yes.rebuild([all_of([yes.mask, condition])], yes.sizes)
     if fn in ("and", "or") and dtype is DType.BOOL:
         neutral = TRUE if fn == "and" else FALSE
         for known, other in (args, args[::-1]):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from truefuse.backends.cuda.emitter import Emitter, Term, flattened
 from truefuse.backends.cuda.gpu import Gpu
-from truefuse.backends.cuda.matmul import precision, store_results
+from truefuse.backends.cuda.matmul import precision
 from truefuse.backends.cuda.scalars import type_name
 from truefuse.backends.cuda.source import Rendered, finish, power_of_two, wait_for_inputs
 from truefuse.ir import DType, sym
@@ -74,7 +74,7 @@ class Flash:
         may_be_empty = kernel.bias is not None or sym.bounds(kernel.key.extent)[0] == 0
         if may_be_empty and kernel.masked_rows == "zero":
             e.line("total = tl.where(total == 0, 1.0, total)")
-        store_results(e, kernel, e.let("acc * (1.0 / total)[:, None]", (rows, width)))
+        e.store_results(kernel, e.let("acc * (1.0 / total)[:, None]", (rows, width)))
         return finish("attention", e, kernel, tiles * head.extent, self.warps, self.stages)
 
     def _step(self, e: Emitter, kernel: Attention, q: Term, query: Term, at: Term, masked: bool) -> None:

@@ -36,6 +36,11 @@ class Compiled:
     rendered: Rendered
     code: KernelCode
     cubin: bytes
+    before: Compiled | None = None
+
+    @property
+    def steps(self) -> tuple[Compiled, ...]:
+        return (self,) if self.before is None else (self.before, self)
 
 
 def triton_version() -> str:
@@ -50,6 +55,23 @@ def triton_version() -> str:
 
 def compile_all(kernels: Sequence[Rendered], gpu: Gpu, progress: Callable[[int, int], None]) -> list[Compiled | str]:
     """For each kernel its code, or else why it cannot run on this card."""
+    steps = [*kernels, *(kernel.before for kernel in kernels if kernel.before)]
+    results = dict(zip(steps, _compile_each(steps, gpu, progress)))
+
+    def whole(kernel: Rendered) -> Compiled | str:
+        own, before = results[kernel], kernel.before and results[kernel.before]
+        return (
+            own
+            if isinstance(own, str)
+            else before
+            if isinstance(before, str)
+            else dataclasses.replace(own, before=before)
+        )
+
+    return [whole(kernel) for kernel in kernels]
+
+
+def _compile_each(kernels: Sequence[Rendered], gpu: Gpu, progress: Callable[[int, int], None]) -> list[Compiled | str]:
     store, version = Store("cuda-kernels"), triton_version()
     keys = [content_key(kernel.source, gpu.arch, version) for kernel in kernels]
     replies = {key: json.loads(zlib.decompress(blob)) for key in set(keys) if (blob := store.get(key)) is not None}
@@ -79,7 +101,7 @@ def _checked(kernel: Rendered, reply: dict[str, Any], gpu: Gpu) -> Compiled | st
     if reply["parameters"] != expected or reply["scratch"] or len(reply["maps"]) != len(kernel.maps):
         return f"Triton gave it {reply['parameters']} parameters and {reply['scratch']} bytes of scratch, not {expected} and 0"
     maps = (
-        dataclasses.replace(x, swizzle=swizzle, block=tuple(box))
+        dataclasses.replace(x, swizzle=swizzle, block=(*x.block[:-1], box[-1]))
         for x, (swizzle, box) in zip(kernel.maps, reply["maps"])
     )
     code = KernelCode(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from truefuse.backends.cuda import scalars
 from truefuse.ir import DType, Size, Var, scalar, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Apply, Const, Fold, Index, Indirect, Load, NonNegative, Scalar
+from truefuse.schedule.body import Apply, Const, Fold, Index, Indirect, Load, NonNegative, Result, Scalar
 from truefuse.schedule.kernel import Kernel, Store, extent, merged
 
 Tile = tuple[int, ...]
@@ -77,10 +77,6 @@ class Emitter:
 
     def bind(self, var: Var, value: Term, mask: Term | None = None) -> None:
         self.scopes[-1].bindings[var] = Binding(value, mask)
-
-    def define(self, node: Scalar, value: Term) -> None:
-        """Says where a node that the template computes itself is to be found."""
-        self.scopes[-1].known[node] = value
 
     def as_index(self, text: str) -> str:
         return f"tl.cast({text}, {self.index_type})"
@@ -183,10 +179,25 @@ class Emitter:
         neutral = scalars.literal(scalar.identity(fold.combine, fold.dtype), fold.dtype)
         return Term(f"tl.where({binding.mask}, {term}, {neutral})", shape)
 
-    def masked_vars(self) -> list[Var]:
-        """The bound variables that have lanes past their end."""
-        bindings = {var: binding for scope in self.scopes for var, binding in scope.bindings.items()}
-        return [var for var, binding in bindings.items() if binding.mask is not None]
+    @contextlib.contextmanager
+    def knowing_result(self, kernel: Kernel, result: Term) -> Iterator[list[Var]]:
+        """A scope in which store hooks can be written. Gives the variables that the result lies along."""
+        nodes = [node for node in kernel.nodes if isinstance(node, Result)]
+        with self.block(sealed=True):
+            self.scopes[-1].known.update(dict.fromkeys(nodes, result))
+            yield [var for node in nodes for var in node.vars]
+
+    def store_results(self, kernel: Kernel, result: Term) -> None:
+        """Runs the store hooks on what a template has computed."""
+        with self.knowing_result(kernel, result) as variables:
+            self.store_all(kernel.stores, variables)
+
+    def store_all(self, stores: Sequence[Store], everywhere: Sequence[Var] = ()) -> None:
+        # All loads go ahead of all stores, past which the compiler would not move them.
+        for store in stores:
+            self.value(store.value)
+        for store in stores:
+            self.store(store, everywhere)
 
     def shape_of(self, variables: Iterable[Var]) -> Tile:
         return broadcast(*(self._binding(var).value for var in variables))
@@ -234,6 +245,16 @@ class Emitter:
         """The variables that an operand mentions, and those of the innermost scope, which it is summed over."""
         return mentioned.union(self.scopes[-1].bindings)
 
+    def _harmless_overhang(self, load: Load) -> set[Var]:
+        """The variable whose spare lanes would still read inside the array, such as the fourth of three channels."""
+        for var in load.vars:
+            count = math.prod(self._binding(var).value.shape)
+            if not var.is_symbol and sym.coefficient_of(load.offset, var) == 1 and sym.in_range(var.extent - 1, count):
+                padded = sym.substitute(load.offset, {var: sym.loop_var("padded", count)})
+                if count <= 8 and sym.in_range(padded, load.arg.size):
+                    return {var}
+        return set()
+
     def _masks(self, variables: Iterable[Var], mask: Scalar = body.TRUE) -> list[Term]:
         ordered = sorted(variables, key=lambda var: var.name)
         tails = [tail for var in ordered if (tail := self._binding(var).mask) is not None]
@@ -246,7 +267,7 @@ class Emitter:
         if isinstance(node, NonNegative):
             return self._comparison(node.at)
         if isinstance(node, Load):
-            loaded = self._load(node, self._masks(node.vars))
+            loaded = self._load(node, self._masks(node.vars - self._harmless_overhang(node)))
             stored = DType.U8 if node.arg.dtype is DType.BOOL else node.arg.dtype
             return self.let(scalars.converted(loaded.text, stored, node.dtype), loaded.shape)
         if isinstance(node, Fold):

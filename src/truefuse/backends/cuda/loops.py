@@ -54,11 +54,7 @@ class Pointwise:
             e.bind_tile(self.across, start, self.columns, 1, 2)
             blocks *= count
         wait_for_inputs(e, kernel, gpu, blocks, [store.value for store in kernel.stores])
-        # All loads go ahead of all stores, past which the compiler would not move them.
-        for store in kernel.stores:
-            e.value(store.value)
-        for store in kernel.stores:
-            e.store(store, kernel.outer if store.combine != "set" else ())
+        e.store_all(kernel.stores, kernel.outer if kernel.collides else ())
         return finish("pointwise", e, kernel, blocks, self.warps)
 
     def _is_across(self, var: Var) -> bool:
@@ -84,15 +80,11 @@ class Rows:
         wait_for_inputs(e, kernel, gpu, blocks, [store.value for store in kernel.stores])
         along = [store for store in kernel.stores if r in store.vars and not e.is_held]
         once = [store for store in kernel.stores if store not in along]
-        for store in once:
-            e.value(store.value)
-        for store in once:
-            e.store(store)
+        e.store_all(once)
         if along:
             with e.loop(0, e.size(r.extent), self.columns) as start:
                 e.bind_tile(r, start.text, self.columns, 1, 2)
-                for store in along:
-                    e.store(store)
+                e.store_all(along)
         return finish("rows", e, kernel, blocks, self.warps)
 
 

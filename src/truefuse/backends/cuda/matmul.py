@@ -7,26 +7,26 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from truefuse.backends.cuda import tma
+from truefuse.backends.cuda import scalars, tma
 from truefuse.backends.cuda.emitter import Emitter, Term, flattened
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.source import Rendered, Scratch, finish, preload, wait_for_inputs
 from truefuse.engine.plan import Space, TensorMap
 from truefuse.ir import DType, Size, Var, sym
-from truefuse.schedule.body import Load, Result, Rewriter
-from truefuse.schedule.kernel import Contraction, Kernel, extent, merged
+from truefuse.schedule import body
+from truefuse.schedule.body import Load, Rewriter, Scalar
+from truefuse.schedule.kernel import Contraction, extent, merged
 
 _SMALL_TILE = 4096
-Described = tuple[TensorMap, list[tma.Axis]]
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """Blocks of `m` by `n` results, summed `k` at a time.
+    """Blocks of `m` by `n` results, summed `k` at a time. `n` may be the sum of two powers of two, as 192 is.
 
     With `split`, that many blocks share a tile's sum, and the last to finish adds up their parts, in a fixed order.
-    With `tma`, the copy engine fetches the operands that it can; a convolution's tile is then a `box` of pixels.
-    With `resident`, that many blocks stay on each multiprocessor and take one tile after another.
+    With `tma`, the copy engine fetches the operands, and a convolution's tile is a `box` of pixels. With `tma_out` it
+    stores the result too. With `resident`, that many blocks stay on each multiprocessor and take tile after tile.
     """
 
     m: int
@@ -39,131 +39,187 @@ class Tiles:
     tma: bool = False
     box: tuple[int, ...] = ()
     resident: int = 0
+    tma_out: bool = False
 
-    def row_tiles(self, kernel: Contraction) -> Size:
-        if self.box:
-            return sym.product(sym.ceildiv(var.extent, side) for var, side in zip(kernel.m, self.box))
-        return sym.ceildiv(extent(kernel.m), self.m)
+    @property
+    def widths(self) -> list[int]:
+        return [1 << bit for bit in reversed(range(self.n.bit_length())) if self.n >> bit & 1]
 
     def tile_count(self, kernel: Contraction) -> Size:
-        return extent(kernel.batch) * self.row_tiles(kernel) * sym.ceildiv(extent(kernel.n), self.n)
+        rows = zip((var.extent for var in kernel.m), self.box) if self.box else [(extent(kernel.m), self.m)]
+        return extent(kernel.batch) * sym.product(sym.ceildiv(*side) for side in (*rows, (extent(kernel.n), self.n)))
 
-    def described(self, kernel: Contraction) -> tuple[Described | None, Described | None]:
-        if not self.tma:
-            return None, None
-        batch = [kernel.batch] * bool(kernel.batch)
-        ones = [1] * len(batch)
+    def left(self, kernel: Contraction) -> tma.Described | None:
         if self.box:
-            a = tma.image(kernel, self.box, self.k)
-        else:
-            a = tma.matrix(kernel.a, [*batch, kernel.m, kernel.k], [*ones, self.m, self.k])
-        return a, tma.matrix(kernel.b, [*batch, kernel.n, kernel.k], [*ones, self.n, self.k])
+            return tma.image(kernel, self.box, self.k)
+        return tma.operand(kernel.a, *_axes(kernel, kernel.m, kernel.k, self.m, self.k))
+
+    def right(self, kernel: Contraction, width: int) -> tma.Described | None:
+        return tma.operand(kernel.b, *_axes(kernel, kernel.n, kernel.k, width, self.k))
+
+    def result(self, kernel: Contraction, width: int) -> tma.Described | None:
+        store = kernel.stores[0]
+        if len(kernel.stores) > 1 or store.mask is not body.TRUE or not store.arg.dtype.is_half or self.box:
+            return None
+        return tma.matrix(store.arg, store.offset, *_axes(kernel, kernel.m, kernel.n, self.m, width))
 
     def render(self, kernel: Contraction, gpu: Gpu) -> Rendered:
-        e, described, original = Emitter(kernel), self.described(kernel), kernel
-        tiles, depth = self.tile_count(kernel), extent(kernel.k)
-        mapping, (batch, m, n) = flattened(batch=kernel.batch, m=() if self.box else kernel.m, n=kernel.n)
-        step, lane = sym.loop_var("step", sym.ceildiv(depth, self.k)), sym.loop_var("k", self.k)
-        mapping |= merged(kernel.k, step * self.k + lane)
-        kernel = kernel.rewritten(Rewriter(mapping))
-        blocks = sym.minimum(tiles, self.resident * gpu.processors) if self.resident else tiles * self.split
-        results = [store.value for store in kernel.stores]
-        with self._each_tile(e, kernel, gpu, tiles, blocks) as tile:
-            corner = self._bind_tile(e, original, tile, batch, m, n)
-            if not self.resident:
-                wait_for_inputs(e, kernel, gpu, blocks, results if self.m * self.n <= _SMALL_TILE else ())
-                if self.m * self.n <= _SMALL_TILE and self.split == 1:
-                    preload(e, results)
-            acc = e.let(f"tl.zeros(({self.m}, {self.n}), tl.float32)", (self.m, self.n), "acc")
-            share = step.extent // self.split
-            with e.loop(e.size(share)) as at:
-                e.bind(step, at if self.split == 1 else e.let(f"tl.program_id(0) % {self.split} * {share} + {at}"))
-                operands = []
-                for side, hook in enumerate((kernel.a, kernel.b)):
-                    shape = (self.k, self.n) if side else (self.m, self.k)
-                    if found := described[side]:
-                        at_corner = [
-                            sym.substitute(sym.substitute(x.at, mapping), {**corner, lane: 0}) for x in found[1]
-                        ]
-                        operands.append(self._fetch(e, side and bool(described[0]), at_corner, shape, bool(side)))
-                        continue
-                    with e.block():
-                        k = e.lanes(self.k, 1 - side, 2)
-                        live = Term(f"({k} < {e.size(depth - step * self.k)})", k.shape)
-                        e.bind(lane, k, None if sym.mod(depth, self.k) == 0 else live)
-                        operands.append(e.operand(hook, kernel.dtype, shape))
-                e.line(f"{acc} = tl.dot({operands[0]}, {operands[1]}, {acc}{precision(kernel.dtype, self.tf32)})")
-            with self._when_summed(e, kernel, tile, acc) as total:
-                store_results(e, kernel, total)
-        scratch = [
-            Scratch(Space.SLOT, DType.F32, tiles * self.split * self.m * self.n),
-            Scratch(Space.ZEROED, DType.I32, tiles),
-        ]
-        kind, maps = "conv" if kernel.windows else "matmul", [found[0] for found in described if found]
-        return finish(kind, e, kernel, blocks, self.warps, self.stages, scratch * (self.split > 1), maps)
+        return _Writer(self, kernel, gpu).render()
+
+
+@dataclass
+class _Strip:
+    """The columns of a tile that one accumulator holds, and the kernel in terms of their variable."""
+
+    var: Var
+    start: int
+    width: int
+    mapping: dict[Var, Size]
+    kernel: Contraction
+    acc: Term
+
+
+class _Writer:
+    def __init__(self, tiles: Tiles, kernel: Contraction, gpu: Gpu) -> None:
+        self.t, self.kernel, self.gpu, self.e = tiles, kernel, gpu, Emitter(kernel)
+        self.maps: list[TensorMap] = []
+        self.corner: dict[Var, Size] = {}
+        self.depth = extent(kernel.k)
+        self.step, self.lane = sym.loop_var("step", sym.ceildiv(self.depth, tiles.k)), sym.loop_var("k", tiles.k)
+        shared, (self.batch, self.m) = flattened(batch=kernel.batch, m=() if tiles.box else kernel.m)
+        shared |= merged(kernel.k, self.step * tiles.k + self.lane)
+        self.strips = []
+        for i, width in enumerate(tiles.widths):
+            var = sym.loop_var(f"n{i}", extent(kernel.n))
+            mapping, acc = shared | merged(kernel.n, var), Term(f"acc{'ab'[i]}", (tiles.m, width))
+            self.strips.append(
+                _Strip(var, sum(tiles.widths[:i]), width, mapping, kernel.rewritten(Rewriter(mapping)), acc)
+            )
+
+    def render(self) -> Rendered:
+        t, e, count = self.t, self.e, self.t.tile_count(self.kernel)
+        blocks = sym.minimum(count, t.resident * self.gpu.processors) if t.resident else count * t.split
+        early = [store.value for strip in self.strips for store in strip.kernel.stores] * (t.m * t.n <= _SMALL_TILE)
+        with self._each_tile(count, blocks) as tile:
+            self._bind_tile(tile, count)
+            if not t.resident:
+                wait_for_inputs(e, self.kernel, self.gpu, blocks, early)
+                preload(e, early * (t.split == 1))
+            self._sum()
+            with self._when_whole(tile):
+                for strip in self.strips:
+                    self._store(strip)
+        scratch = [Scratch(Space.SLOT, DType.F32, count * t.split * t.m * t.n), Scratch(Space.ZEROED, DType.I32, count)]
+        kind = "conv" if self.kernel.windows or len(self.kernel.k) > 1 else "matmul"
+        return finish(kind, e, self.kernel, blocks, t.warps, t.stages, scratch * (t.split > 1), self.maps)
 
     @contextlib.contextmanager
-    def _each_tile(self, e: Emitter, kernel: Kernel, gpu: Gpu, tiles: Size, blocks: Size) -> Iterator[Term]:
-        if not self.resident:
-            yield e.let(e.as_index("tl.program_id(0)") + f" // {self.split}" * (self.split > 1), name="tile")
+    def _each_tile(self, count: Size, blocks: Size) -> Iterator[Term]:
+        t, e = self.t, self.e
+        if not t.resident:
+            yield e.let(e.as_index("tl.program_id(0)") + f" // {t.split}" * (t.split > 1), name="tile")
             return
-        wait_for_inputs(e, kernel, gpu, blocks)
-        with e.loop("tl.program_id(0)", e.size(tiles), self.resident * gpu.processors, options="flatten=True") as tile:
+        wait_for_inputs(e, self.kernel, self.gpu, blocks)
+        with e.loop(
+            "tl.program_id(0)", e.size(count), t.resident * self.gpu.processors, options="flatten=True"
+        ) as tile:
             yield tile
 
-    def _bind_tile(self, e: Emitter, kernel: Contraction, tile: Term, batch: Var, m: Var, n: Var) -> dict[Var, Size]:
-        """Binds the result's variables, and gives the first value of each. Neighbouring blocks share the larger operand."""
-        sides = [*(zip(kernel.m, self.box) if self.box else [(m, self.m)])]
+    def _bind_tile(self, tile: Term, count: Size) -> None:
+        """Binds the variables of the result. Neighbouring blocks share the larger operand."""
+        t, e, kernel, n = self.t, self.e, self.kernel, self.strips[0].var
+        rows = [*(zip(kernel.m, t.box) if t.box else [(self.m, t.m)])]
         a, b = (sym.hint(x.arg.size) if isinstance(x, Load) else 0 for x in (kernel.a, kernel.b))
-        order = [(batch, 1), *([*sides, (n, self.n)] if a >= b else [(n, self.n), *sides])]
-        number = sym.loop_var("tile", self.tile_count(kernel))
-        e.bind(number, tile)
+        order = [(self.batch, 1), *([*rows, (n, t.n)] if a >= b else [(n, t.n), *rows])]
+        e.bind(number := sym.loop_var("tile", count), tile)
         places = sym.unflatten(number, [sym.ceildiv(var.extent, side) for var, side in order])
         corner = {var: place * side for (var, side), place in zip(order, places)}
-        e.bind(batch, e.let(e.as_index(e.size(corner[batch]).text), name="batch"))
-        e.bind_tile(n, e.size(corner[n]).text, self.n, 1, 2)
-        if not self.box:
-            e.bind_tile(m, e.size(corner[m]).text, self.m, 0, 2)
-        for position, (var, side) in enumerate(sides if self.box else ()):
-            row = e.lanes(self.m, 0, 2)
-            value = e.let(f"{e.size(corner[var])} + {row} // {math.prod(self.box[position + 1 :])} % {side}", row.shape)
+        self.corner = corner | {strip.var: corner[n] + strip.start for strip in self.strips} | {self.lane: 0}
+        e.bind(self.batch, e.let(e.as_index(e.size(corner[self.batch]).text), name="batch"))
+        lanes = [(strip.var, t.n, e.lanes(strip.width, 1, 2)) for strip in self.strips]
+        for position, (var, side) in enumerate(rows):
+            row, inner = e.lanes(t.m, 0, 2), math.prod(t.box[position + 1 :])
+            lanes.append((var, side, Term(f"{row} // {inner} % {side}", row.shape) if t.box else row))
+        for var, side, offsets in lanes:
+            value = e.let(f"{e.size(self.corner[var])} + {offsets}", offsets.shape, var.name[0])
             fits = sym.mod(var.extent, side) == 0
-            e.bind(var, value, None if fits else e.let(f"{value} < {e.size(var.extent)}", row.shape, "live"))
-        return corner
+            e.bind(var, value, None if fits else e.let(f"{value} < {e.size(var.extent)}", value.shape, "live"))
 
-    def _fetch(self, e: Emitter, position: int, at: Sequence[Size], shape: tuple[int, int], transposed: bool) -> Term:
-        places = ", ".join(f"tl.cast({e.size(sym.recombine(x))}, tl.int32)" for x in at)
-        text = f"map{int(position)}.load([{places}])"
-        text += f".reshape{shape[::-1] if transposed else shape}" * (len(at) > 2)
-        return e.let(text + ".T" * transposed, shape)
+    def _sum(self) -> None:
+        t, e, first = self.t, self.e, self.strips[0]
+        e.line(*(f"{strip.acc} = tl.zeros({strip.acc.shape}, tl.float32)" for strip in self.strips))
+        share = self.step.extent // t.split
+        with e.loop(e.size(share)) as at:
+            e.bind(self.step, at if t.split == 1 else e.let(f"tl.program_id(0) % {t.split} * {share} + {at}"))
+            a = self._operand(first, first.kernel.a, t.left(self.kernel) if t.tma else None, (t.m, t.k), 1)
+            rights = [
+                self._operand(x, x.kernel.b, t.right(self.kernel, x.width) if t.tma else None, (t.k, x.width), 0)
+                for x in self.strips
+            ]
+            for strip, b in zip(self.strips, rights):
+                e.line(f"{strip.acc} = tl.dot({a}, {b}, {strip.acc}{precision(self.kernel.dtype, t.tf32)})")
+
+    def _operand(
+        self, strip: _Strip, hook: Scalar, found: tma.Described | None, shape: tuple[int, int], axis: int
+    ) -> Term:
+        """A tile whose `axis` is summed over."""
+        e = self.e
+        if found is not None:
+            text = "{}.load({})".format(*self._through_map(strip, found))
+            text += f".reshape{shape if axis else shape[::-1]}" * (len(found.at) > 2)
+            return e.let(text if axis else f"{text}.T", shape)
+        with e.block():
+            k = e.lanes(self.t.k, axis, 2)
+            fits = sym.mod(self.depth, self.t.k) == 0
+            e.bind(
+                self.lane, k, None if fits else Term(f"({k} < {e.size(self.depth - self.step * self.t.k)})", k.shape)
+            )
+            return e.operand(hook, self.kernel.dtype, shape)
+
+    def _through_map(self, strip: _Strip, found: tma.Described) -> tuple[str, str]:
+        """The name of the descriptor, and the position of this tile in it."""
+        self.maps.append(found.layout)
+        at = (sym.recombine(sym.substitute(sym.substitute(x, strip.mapping), self.corner)) for x in found.at)
+        return f"map{len(self.maps) - 1}", f"[{', '.join(f'tl.cast({self.e.size(x)}, tl.int32)' for x in at)}]"
 
     @contextlib.contextmanager
-    def _when_summed(self, e: Emitter, kernel: Kernel, tile: Term, acc: Term) -> Iterator[Term]:
-        if self.split == 1:
-            yield acc
+    def _when_whole(self, tile: Term) -> Iterator[None]:
+        """Runs the block in the one of a tile's sharers that finishes last, with the whole sum in the accumulators."""
+        t, e = self.t, self.e
+        if t.split == 1:
+            yield
             return
-        size, parts, counters = self.m * self.n, f"arg{len(kernel.args)}", f"arg{len(kernel.args) + 1}"
-        cells = e.let(
-            f"{parts} + {tile} * {self.split * size} + {e.lanes(self.m, 0, 2)} * {self.n} + {e.lanes(self.n, 1, 2)}"
-        )
-        e.line(f"tl.store({cells} + tl.program_id(0) % {self.split} * {size}, {acc})", "tl.debug_barrier()")
-        with e.block(f'if tl.atomic_add({counters} + {tile}, 1, sem="acq_rel") == {self.split - 1}', sealed=True):
-            e.line(f"tl.store({counters} + {tile}, 0)")
-            loads = [f'tl.load({cells} + {part * size}, cache_modifier=".cg")' for part in range(self.split)]
-            yield e.let(" + ".join(loads), acc.shape, "total")
+        size, parts, counter = t.m * t.n, f"arg{len(self.kernel.args)}", f"arg{len(self.kernel.args) + 1} + {tile}"
+        cells = []
+        for strip in self.strips:
+            within = f"{strip.start * t.m} + {e.lanes(t.m, 0, 2)} * {strip.width} + {e.lanes(strip.width, 1, 2)}"
+            cells.append(e.let(f"{parts} + {tile} * {t.split * size} + ({within})"))
+            e.line(f"tl.store({cells[-1]} + tl.program_id(0) % {t.split} * {size}, {strip.acc})")
+        e.line("tl.debug_barrier()")
+        with e.block(f'if tl.atomic_add({counter}, 1, sem="acq_rel") == {t.split - 1}', sealed=True):
+            e.line(f"tl.store({counter}, 0)")
+            for strip, cell in zip(self.strips, cells):
+                loads = (f'tl.load({cell} + {part * size}, cache_modifier=".cg")' for part in range(t.split))
+                strip.acc = e.let(" + ".join(loads), strip.acc.shape, "total")
+            yield
+
+    def _store(self, strip: _Strip) -> None:
+        e, found = self.e, self.t.result(self.kernel, strip.width) if self.t.tma_out else None
+        if found is None:
+            e.store_results(strip.kernel, strip.acc)
+            return
+        (store,) = strip.kernel.stores
+        with e.knowing_result(strip.kernel, strip.acc):
+            value = f"{e.spread(e.value(store.value), strip.acc.shape)}.to({scalars.type_name(store.arg.dtype)})"
+            value += f".reshape{found.layout.block}" * (len(found.at) > 2)
+            e.line("{}.store({}, {})".format(*self._through_map(strip, found), value))
 
 
 def precision(dtype: DType, tf32: bool) -> str:
     return f', input_precision="{"tf32" if tf32 else "ieee"}"' * (dtype is DType.F32)
 
 
-def store_results(e: Emitter, kernel: Kernel, result: Term) -> None:
-    """Runs the store hooks on what a template has computed."""
-    with e.block(sealed=True):
-        for node in kernel.nodes:
-            if isinstance(node, Result):
-                e.define(node, result)
-        for store in kernel.stores:
-            e.value(store.value)
-        for store in kernel.stores:
-            e.store(store, everywhere=e.masked_vars())
+def _axes(
+    kernel: Contraction, rows: Sequence[Var], columns: Sequence[Var], *block: int
+) -> tuple[list[Sequence[Var]], list[int]]:
+    return ([kernel.batch, rows, columns], [1, *block]) if kernel.batch else ([rows, columns], [*block])

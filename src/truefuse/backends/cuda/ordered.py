@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from truefuse.backends.cuda import scalars
 from truefuse.backends.cuda.emitter import Emitter, Term, flattened
 from truefuse.backends.cuda.gpu import Gpu
-from truefuse.backends.cuda.matmul import store_results
 from truefuse.backends.cuda.source import Rendered, finish, power_of_two, wait_for_inputs
 from truefuse.ir import DType, scalar, sym
 from truefuse.schedule.body import Fold, Rewriter
@@ -37,7 +36,7 @@ class Scan:
             chunk = e.let(scalars.converted(chunk.text, dtype, lane), shape)
             scanned = f"tl.associative_scan({chunk}, 1, {scalars.combiner(kernel.kind)})"
             running = e.let(scalars.combined(kernel.kind, lane, carry.text, scanned), shape)
-            store_results(e, kernel, e.let(scalars.converted(running.text, lane, dtype), shape))
+            e.store_results(kernel, e.let(scalars.converted(running.text, lane, dtype), shape))
             whole = e.reduced(kernel.kind, lane, chunk, 1)
             e.line(f"{carry} = {scalars.combined(kernel.kind, lane, carry.text, whole.text)}")
         return finish("scan", e, kernel, blocks, min(max(self.rows * self.columns // 256, 1), 16))
@@ -71,7 +70,7 @@ class Rank:
             e.bind(
                 kernel.place, place, e.let(f"({own} < {length}) & ({place} < {e.size(kernel.place.extent)})", own.shape)
             )
-            store_results(e, kernel, e.let(f"{own}.to(tl.int64)", own.shape))
+            e.store_results(kernel, e.let(f"{own}.to(tl.int64)", own.shape))
         return finish("sort", e, kernel, tiles * x.extent, min(max(self.rows * self.columns // 512, 1), 8))
 
 

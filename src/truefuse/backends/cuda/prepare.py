@@ -108,13 +108,13 @@ def fold_taps_into_channels(node: Node, facts: Facts) -> Value | None:
         return None
     pixel = next(n for n in range(channels, 9) if stride * n % vector == 0 and taps * n % (vector // 2) == 0)
     run, columns, before = taps * pixel, node.output.shape[-1], node["padding"][-1][0]
-    row = _round_up(((columns - 1) * stride + taps) * pixel, vector * pixel)
+    depth = _round_up(run, 16)
+    row = _round_up((columns - 1) * stride * pixel + depth, vector * pixel)
     pixels = ops.moveaxis(x, 1, -1)
     padded = primitives.view(
         pixels, (*pixels.shape[:-2], row // pixel, pixel), lambda *i: (*i[:-2], i[-2] - before, i[-1]), 0
     )
     flat = _stored(primitives.reshape(padded, (*pixels.shape[:-2], row)))
-    depth = _round_up(run, 16)
     runs = primitives.view(
         flat, (x.shape[0], run, *x.shape[2:-1], columns), lambda n, j, *i: (n, *i[:-1], i[-1] * stride * pixel + j)
     )

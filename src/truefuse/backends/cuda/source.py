@@ -54,6 +54,8 @@ class Rendered:
     scratch: tuple[Scratch, ...]
     symbols: tuple[Size, ...]
     maps: tuple[TensorMap, ...]
+    before: Rendered | None = None
+    """A kernel with the same arguments, which runs first and fills the scratch space."""
 
 
 def wait_for_inputs(e: Emitter, kernel: Kernel, gpu: Gpu, blocks: Size, early: Sequence[Scalar] = ()) -> None:
@@ -110,7 +112,7 @@ def finish(
     signature |= {f"size{i}": "i64" for i in range(len(e.symbols))}
     plain = ", ".join(signature)
     signature |= {
-        f"map{i}": f"tensordesc<{scalars.signature_name(x.dtype)}{list(x.block)}>" for i, x in enumerate(maps)
+        f"map{i}": f"tensordesc<{scalars.signature_name(x.dtype)}{_as_rows(x.block)}>" for i, x in enumerate(maps)
     }
     statements = textwrap.indent("\n".join(e.lines), "    ")
     options = {"num_warps": warps, "num_stages": stages}
@@ -136,6 +138,14 @@ def finish(
         f"def launch_{entry}({plain}):\n    {entry}[({host(blocks)},)]({plain}{descriptors}, **{options})\n",
     ]
     return Rendered(entry, "\n\n\n".join(parts), blocks, len(pointers), tuple(scratch), e.symbols, tuple(maps))
+
+
+def _as_rows(block: Sequence[int]) -> list[int]:
+    """The block as Triton is told it: a box of pixels lands in shared memory exactly as that many rows would.
+
+    Told the truth, Triton 3.6 passes the tile through registers, which is slower and at times gives wrong sums.
+    """
+    return [*[1] * (len(block) - 2), math.prod(block[:-1]), block[-1]]
 
 
 def power_of_two(size: float) -> int:

@@ -15,11 +15,13 @@ from truefuse.ir import DType, sym
 from truefuse.schedule.kernel import Contraction, extent
 
 # For one multiprocessor of an H100, in nanoseconds.
-_HALF_FLOPS = 6000
-_FETCH_BYTES = 60
-_STORE_BYTES = 30
-_LATENCY = 600
-_SPLIT_LATENCY = 1500
+_HALF_FLOPS = 6500
+_FETCH_BYTES = 95
+_STORE_BYTES = 28
+_NODES = 200
+_LATENCY = 300
+_SPLIT_LATENCY = 1200
+_LAUNCH = 1500
 
 
 def suits_tensor_cores(kernel: Contraction) -> bool:
@@ -42,80 +44,84 @@ def candidates(kernel: Contraction, gpu: Gpu, tf32: bool) -> list[Tiles]:
 
 
 def _feasible(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
+    is_exact = kernel.dtype is DType.F32 and not tf32
+    for plain in _shapes(kernel, gpu, tf32):
+        described = _with_tma(kernel, plain) if gpu.has_tma and not is_exact and plain.m >= 64 else None
+        steps, area = math.ceil(sym.hint(extent(kernel.k)) / plain.k), plain.m * plain.n
+        for tiles in (plain, described) if described else (plain,):
+            yield tiles
+            count = sym.hint(tiles.tile_count(kernel))
+            if tiles.tma and count > 1.5 * gpu.processors and area >= 8192:
+                yield from _resident(kernel, gpu, tiles)
+            for split in (2, 3, 4, 6, 8, 9, 12, 16) if sym.is_static(extent(kernel.k)) else ():
+                if (
+                    steps % split == 0
+                    and steps >= 2 * split
+                    and count * split <= 2 * gpu.processors
+                    and area * split <= 65536
+                ):
+                    yield dataclasses.replace(tiles, split=split, stages=min(tiles.stages, steps // split + 1))
+
+
+def _shapes(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
     m, n, k = (max(sym.hint(extent(group)), 1) for group in (kernel.m, kernel.n, kernel.k))
     width, is_exact = kernel.dtype.itemsize, kernel.dtype is DType.F32 and not tf32
-    sides = (16, 32, 64) if is_exact else (16, 32, 64, 128, 256)
-    depths = (
-        (16, 32) if is_exact else (32 // width if k <= 16 else 64 // width, 128 // width, 256 // width, 512 // width)
-    )
-    for rows, columns, depth in itertools.product(sides, sides, {max(depth, 16) for depth in depths}):
-        area, steps = rows * columns, math.ceil(k / depth)
+    heights = (16, 32, 64) if is_exact else (16, 32, 64, 128, 256)
+    widths = heights if is_exact else (*heights, 48, 96, 192)
+    depths = (16, 32) if is_exact else {16 if k <= 16 else 64 // width, 128 // width, 256 // width, 512 // width}
+    for rows, columns, depth in itertools.product(heights, widths, sorted(depths)):
+        area, steps, stage = rows * columns, math.ceil(k / depth), (rows + columns) * depth * width
         if any(side > max(power_of_two(size), 16) for side, size in ((rows, m), (columns, n), (depth, k))):
             continue
-        if area > (32768 if gpu.has_warpgroups else 16384):
+        if area > (32768 if gpu.has_warpgroups else 16384) or (columns % 3 == 0 and rows < 64):
             continue
-        stage = (rows + columns) * depth * width
-        warps = 8 if area > 16384 or (area == 16384 and not gpu.has_warpgroups) else 4 if area >= 512 else 2
+        warps = 8 if area > 16384 or (area > 8192 and not gpu.has_warpgroups) else 4 if area >= 512 else 2
+        deepest = min(steps + 1, 2 if is_exact else 6)
         # Half of the shared memory leaves room for a second block, of this kernel or of the next.
-        fitting = {
-            min(room // stage, steps + 1, 2 if is_exact else 6)
-            for room in (gpu.shared_bytes // 2 - 2048, gpu.shared_bytes - 8192)
-        }
-        for stages in (stages for stages in fitting if stages >= min(3, steps + 1, 2 if is_exact else 3)):
-            plain = Tiles(rows, columns, depth, warps, stages, tf32)
-            for tiles in (plain, *(_with_tma(kernel, plain) if gpu.has_tma and not is_exact else ())):
-                yield tiles
-                count = sym.hint(tiles.tile_count(kernel))
-                if area == 16384 and warps == 4:
-                    yield dataclasses.replace(tiles, warps=8)
-                if tiles.tma and count > 1.5 * gpu.processors and area >= 16384 and stages >= 3 and steps > 2:
-                    resident = 2 if 2 * (stages * stage + 2 * area) < gpu.shared_bytes else 1
-                    yield dataclasses.replace(
-                        tiles, resident=resident, warps=8, stages=min(stages, (gpu.shared_bytes - 2 * area) // stage)
-                    )
-                for split in (2, 3, 4, 6, 8, 9, 12, 16) if sym.is_static(extent(kernel.k)) else ():
-                    if (
-                        steps % split == 0
-                        and steps >= 2 * split
-                        and count * split <= 2 * gpu.processors
-                        and area * split <= 65536
-                    ):
-                        yield dataclasses.replace(tiles, split=split, stages=min(stages, steps // split + 1))
+        for stages in sorted(
+            {min(room // stage, deepest) for room in (gpu.shared_bytes // 2 - 2048, gpu.shared_bytes - 8192)}
+        ):
+            if stages >= min(3, deepest):
+                yield Tiles(rows, columns, depth, warps, stages, tf32)
 
 
-def _with_tma(kernel: Contraction, plain: Tiles) -> Iterator[Tiles]:
+def _with_tma(kernel: Contraction, plain: Tiles) -> Tiles | None:
     tiles = dataclasses.replace(plain, tma=True)
-    a, b = tiles.described(kernel)
-    if b is not None and a is None and kernel.windows:
-        boxed = dataclasses.replace(tiles, box=tma.best_box(kernel.m, tiles.m))
-        tiles = boxed if boxed.described(kernel)[0] is not None else plain
-    if b is not None and tiles is not plain and (a is not None or tiles.box) and plain.m >= 64:
-        yield tiles
+    if tiles.right(kernel, tiles.widths[0]) is None:
+        return None
+    if tiles.left(kernel) is None:
+        tiles = dataclasses.replace(tiles, box=tma.best_box(kernel, tiles.m) or ())
+    return tiles if tiles.left(kernel) is not None else None
+
+
+def _resident(kernel: Contraction, gpu: Gpu, tiles: Tiles) -> Iterator[Tiles]:
+    """These blocks store one tile while they fetch the next, so the result needs shared memory of its own."""
+    stage, result = (tiles.m + tiles.n) * tiles.k * kernel.dtype.itemsize, 2 * tiles.m * tiles.n
+    for resident in (1, 2) if tiles.m * tiles.n <= 16384 else (1,):
+        stages = min((gpu.shared_bytes // resident - 2048 - result) // stage, 5)
+        if stages >= 3:
+            warps, out = 8 if resident == 1 else 4, tiles.result(kernel, tiles.widths[-1]) is not None
+            yield dataclasses.replace(tiles, resident=resident, warps=warps, stages=stages, tma_out=out)
 
 
 def _estimate(kernel: Contraction, gpu: Gpu, t: Tiles) -> float:
     width, k = kernel.dtype.itemsize, max(sym.hint(extent(kernel.k)), 1)
     blocks, steps = max(sym.hint(t.tile_count(kernel)), 1) * t.split, math.ceil(k / t.k) / t.split
-    stage = (t.m + t.n) * t.k * width
-    together = max(1, min(gpu.shared_bytes // (stage * t.stages + 1024), 65536 // (t.m * t.n + 2048 * t.warps), 8))
-    each = math.ceil(blocks / gpu.processors)
-    together = t.resident or min(together, each)
+    stage, each = (t.m + t.n) * t.k * width, math.ceil(blocks / gpu.processors)
+    room = min(gpu.shared_bytes // (stage * t.stages + 1024), 65536 // (t.m * t.n + 2048 * t.warps), 8)
+    together = t.resident or max(min(room, each), 1)
     rate = (
         _HALF_FLOPS * (1 if width == 2 else 0.5 if t.tf32 else 0.05) * (1 if t.m >= 64 and gpu.has_warpgroups else 0.5)
     )
     # A narrow tile spends its time reading the other operand from shared memory.
-    arithmetic = 2 * t.m * max(t.n, 48 if t.m >= 64 else 16) * t.k / rate
+    arithmetic = 2 * t.m * sum(max(n, 48 if t.m >= 64 else 16) for n in t.widths) * t.k / rate
     fetch = (
-        stage
-        / _FETCH_BYTES
-        * (0.85 if t.tma else 1.15 if len(kernel.k) > 1 else 1)
-        * max(1, 128 / (t.k * width)) ** 0.3
+        stage / _FETCH_BYTES * (0.9 if t.tma else 1.1 if len(kernel.k) > 1 else 1) * (1.3 if t.k * width < 128 else 1)
     )
     if len(kernel.k) > 1 and sym.mod(kernel.k[-1].extent, t.k) != 0:
-        fetch *= 1.5
-    busy = steps * (max(arithmetic, fetch) + 0.2 * min(arithmetic, fetch) + 30)
-    ending = t.m * t.n * (width / _STORE_BYTES + (len(kernel.nodes) - 6) / 800)
-    waiting = _LATENCY * (1 + (steps - 1) / max(t.stages - 1, 1))
-    alone = max(busy + _LATENCY * (not t.resident), waiting * (not t.resident)) + ending
-    total = max(each * (busy + 0.5 * ending), math.ceil(each / together) * alone)
-    return total + (t.split > 1) * (_SPLIT_LATENCY + 4 * t.m * t.n * (t.split + 1) / _FETCH_BYTES) + 1000
+        fetch *= 1.2
+    busy = steps * (max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch))
+    ending = t.m * t.n * (width / _STORE_BYTES * (0.5 if t.tma_out else 1) + len(kernel.nodes) / _NODES)
+    alone = busy + 20 * steps + ending + _LATENCY * (not t.resident)
+    total = max(each * (busy + 0.75 * ending), math.ceil(each / together) * alone)
+    return total + (t.split > 1) * (_SPLIT_LATENCY + 4 * t.m * t.n * (t.split + 1) / 64) + _LAUNCH

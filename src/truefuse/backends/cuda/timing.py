@@ -6,14 +6,15 @@ import contextlib
 import fcntl
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from truefuse.backends.cuda.compiler import Compiled
 from truefuse.engine.cuda.driver import Block, Device, cu, ok
 from truefuse.engine.cuda.launch import Function, Launcher, chain
-from truefuse.engine.plan import Space
+from truefuse.engine.plan import KernelCode, Space
 from truefuse.ir import sym
 from truefuse.schedule.kernel import Kernel
 
@@ -23,42 +24,84 @@ _PATTERN_BYTES = 1 << 20
 _LONG_KERNEL = 100e-6
 
 
-class Stopwatch:
-    """Owns memory that any of `kernels` can run on. Whatever it holds, no kernel goes out of bounds."""
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A kernel to time. `contents` has real data for the arguments on which its speed depends."""
 
-    def __init__(self, device: Device, kernels: Sequence[tuple[Kernel, Sequence[Compiled]]], repeats: int) -> None:
+    kernel: Kernel
+    compiled: Compiled
+    contents: Mapping[int, np.ndarray]
+
+    @property
+    def sizes(self) -> list[int]:
+        arrays = (*self.kernel.args, *self.compiled.rendered.scratch)
+        return [(sym.hint(x.size) * x.dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT for x in arrays]
+
+    @property
+    def is_long(self) -> bool:
+        return max(sym.hint(self.kernel.flops) / 4e14, sum(self.sizes) / 2e12) > _LONG_KERNEL
+
+
+class Stopwatch:
+    """Owns memory for kernels to run on. Whatever that holds, no kernel goes out of bounds."""
+
+    def __init__(self, device: Device, repeats: int) -> None:
         self.device, self.repeats = device, 1 + 2 * repeats
-        needed = max(sum(_sizes(kernel, each)) for kernel, candidates in kernels for each in candidates)
-        self.memory = Block(device, max(needed, _PATTERN_BYTES) + 2 * device.cache_bytes)
+        self.memory = Block(device, 0)
         self.counters = Block(device, _PATTERN_BYTES)
         self.eviction = Block(device, device.cache_bytes)
+        self._functions: dict[tuple[str, int, bool], Function] = {}
+        self._uploads: dict[int, tuple[np.ndarray, Block]] = {}
+        ok(cu.cuMemsetD8(self.counters.pointer, 0, self.counters.size))
+
+    def seconds(self, trials: Sequence[Trial]) -> float:
+        """How long the kernels take, one after another."""
+        sizes = [trial.sizes for trial in trials]
+        self._reserve(sum(map(sum, sizes)) + self.device.cache_bytes)
+        addresses = itertools.accumulate(itertools.chain(*sizes), initial=self.memory.pointer)
+        pointers = [[next(addresses) for _ in each] for each in sizes]
+        free, end = next(addresses), self.memory.pointer + self.memory.size
+        for trial, own in zip(trials, pointers):
+            for position, scratch in enumerate(trial.compiled.rendered.scratch, len(trial.kernel.args)):
+                own[position] = self.counters.pointer if scratch.space is Space.ZEROED else own[position]
+            for position, array in trial.contents.items():
+                own[position] = self._uploaded(array)
+        launchers = [
+            [self._launcher(x.code, x.cubin, len(own)) for x in t.compiled.steps] for t, own in zip(trials, pointers)
+        ]
+        rounds, steps = 2 if any(trial.is_long for trial in trials) else max(_CHAINED // len(trials), 4), []
+        for _ in range(rounds):
+            for trial, own, lengths, each in zip(trials, pointers, sizes, launchers):
+                steps += [(launcher, list(own)) for launcher in each]
+                for arg in trial.kernel.args:
+                    if arg.constant and free + lengths[arg.position] <= end:
+                        own[arg.position], free = free, free + lengths[arg.position]
+        return chain(self.device, steps).time(0, self.repeats, before=self._evict) / rounds
+
+    def _launcher(self, code: KernelCode, cubin: bytes, pointer_count: int) -> Launcher:
+        if (key := (code.entry, code.shared_bytes, code.overlaps)) not in self._functions:
+            self._functions[key] = Function(self.device, code, cubin)
+        sizes = (*code.scalars, *code.grid, *(n for x in code.maps for n in (x.offset, *x.shape, *x.strides)))
+        return Launcher(self._functions[key], code, pointer_count, {x: x.hint for x in sym.symbols(*sizes)})
+
+    def _uploaded(self, array: np.ndarray) -> int:
+        if id(array) not in self._uploads:
+            self._uploads[id(array)] = array, Block(self.device, array.nbytes)
+            ok(cu.cuMemcpyHtoD(self._uploads[id(array)][1].pointer, array.ctypes.data, array.nbytes))
+        return self._uploads[id(array)][1].pointer
+
+    def _reserve(self, size: int) -> None:
+        if size <= self.memory.size:
+            return
+        del self.memory
+        self.memory = Block(self.device, size + self.device.cache_bytes)
         # Zeros would run faster than real data. These bits are modest numbers in every float type.
         pattern = np.random.default_rng(0).uniform(-1, 1, _PATTERN_BYTES // 2).astype(np.float16)
         ok(cu.cuMemcpyHtoD(self.memory.pointer, pattern.ctypes.data, _PATTERN_BYTES))
-        ok(cu.cuMemsetD8(self.counters.pointer, 0, self.counters.size))
         filled = _PATTERN_BYTES
         while (count := min(filled, self.memory.size - filled)) > 0:
             ok(cu.cuMemcpyDtoD(self.memory.pointer + filled, self.memory.pointer, count))
             filled += count
-
-    def seconds(self, kernel: Kernel, candidate: Compiled) -> float:
-        sizes = _sizes(kernel, candidate)
-        pointers = list(itertools.accumulate(sizes, initial=self.memory.pointer))
-        free, end = pointers.pop(), self.memory.pointer + self.memory.size
-        for position, scratch in enumerate(candidate.rendered.scratch, len(kernel.args)):
-            if scratch.space is Space.ZEROED:
-                pointers[position] = self.counters.pointer
-        code = candidate.code
-        used = sym.symbols(*code.scalars, *code.grid, *(n for x in code.maps for n in (x.offset, *x.shape, *x.strides)))
-        launcher = Launcher(Function(self.device, code, candidate.cubin), len(pointers), {x: x.hint for x in used})
-        is_long = max(sym.hint(kernel.flops) / 4e14, sum(sizes) / 2e12) > _LONG_KERNEL
-        steps = []
-        for _ in range(2 if is_long else _CHAINED):
-            steps.append((launcher, list(pointers)))
-            for arg in kernel.args:
-                if arg.constant and free + sizes[arg.position] <= end:
-                    pointers[arg.position], free = free, free + sizes[arg.position]
-        return chain(self.device, steps).time(0, self.repeats, before=self._evict) / len(steps)
 
     def _evict(self) -> None:
         ok(cu.cuMemsetD32Async(self.eviction.pointer, 0, self.eviction.size // 4, 0))
@@ -66,15 +109,10 @@ class Stopwatch:
 
 @contextlib.contextmanager
 def exclusive_use() -> Iterator[None]:
-    """Builds that name the same file in TRUEFUSE_GPU_LOCK take turns, so that they do not disturb each other's timing."""
+    """Builds that name the same file in TRUEFUSE_GPU_LOCK take turns, and so do not disturb each other's timing."""
     if not (path := os.environ.get("TRUEFUSE_GPU_LOCK")):
         yield
         return
     with open(path, "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
-
-
-def _sizes(kernel: Kernel, candidate: Compiled) -> list[int]:
-    arrays = [*((x.size, x.dtype) for x in kernel.args), *((x.size, x.dtype) for x in candidate.rendered.scratch)]
-    return [(sym.hint(size) * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT for size, dtype in arrays]

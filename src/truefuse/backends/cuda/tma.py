@@ -1,22 +1,25 @@
-"""Finds the operands of a contraction that the tensor memory accelerator can fetch."""
+"""Finds the arrays of a contraction that the tensor memory accelerator can move."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from truefuse.engine.plan import TensorMap
 from truefuse.ir import Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Load, Scalar
+from truefuse.schedule.body import Arg, Load, NonNegative, Scalar
 from truefuse.schedule.kernel import Contraction, extent, merged
+
+_MOST_AXES = 5
+_LONGEST_SIDE = 256
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One axis of a described array. `at` is a tile's first position on it, in the kernel's own variables."""
+    """One axis of a described array. `at` is the position on it, in the kernel's own variables."""
 
     size: Size
     stride: Size
@@ -24,70 +27,96 @@ class Axis:
     at: Size
 
 
-def tensor_map(load: Load, offset: Size, axes: Sequence[Axis]) -> TensorMap | None:
-    """The descriptor, if the array meets the hardware's rules on alignment and size."""
-    vector = 16 // load.arg.dtype.itemsize
-    steps = [offset, *(axis.stride for axis in axes[:-1])]
-    if axes[-1].stride != 1 or len(axes) > 5 or any(sym.divisor(step) % vector for step in steps) or 0 in steps[1:]:
-        return None
-    if not all(sym.always_le(0, step) and sym.symbols(step) == sym.variables(step) for step in steps):
-        return None
-    if not all(sym.in_range(axis.size - 1, 2**31) and axis.block <= 256 for axis in axes):
-        return None
-    shape, strides, block = (tuple(getattr(axis, name) for axis in axes) for name in ("size", "stride", "block"))
-    return TensorMap(load.arg.position, load.arg.dtype, offset, shape, strides, block, 0)
+@dataclass(frozen=True)
+class Described:
+    layout: TensorMap
+    at: tuple[Size, ...]
 
 
-def matrix(
-    operand: Scalar, groups: Sequence[Sequence[Var]], block: Sequence[int]
-) -> tuple[TensorMap, list[Axis]] | None:
-    """An operand as a strided array with one axis for each group of loops."""
-    if not isinstance(operand, Load) or operand.mask is not body.TRUE:
-        return None
+def matrix(arg: Arg, offset: Size, groups: Sequence[Sequence[Var]], block: Sequence[int]) -> Described | None:
+    """An unmasked access as a strided array, with one axis for each group of loops."""
     flat = [sym.loop_var(f"axis{i}", extent(group)) for i, group in enumerate(groups)]
-    offset = sym.recombine(
-        sym.substitute(operand.offset, {k: v for g, x in zip(groups, flat) for k, v in merged(g, x).items()})
-    )
-    axes = []
+    mapping = {old: at for group, var in zip(groups, flat) for old, at in merged(group, var).items()}
+    offset, axes = sym.recombine(sym.substitute(offset, mapping)), []
     for group, var, size in zip(groups, flat, block):
         if (stride := sym.coefficient_of(offset, var)) is None:
             return None
         axes.append(Axis(var.extent, stride, size, sym.flatten(group, [x.extent for x in group])))
-    found = tensor_map(operand, sym.substitute(offset, dict.fromkeys(flat, 0)), axes)
-    return found and (found, axes)
+    return _described(arg, sym.substitute(offset, dict.fromkeys(flat, 0)), axes)
 
 
-def image(kernel: Contraction, box: Sequence[int], depth: int) -> tuple[TensorMap, list[Axis]] | None:
+def operand(hook: Scalar, groups: Sequence[Sequence[Var]], block: Sequence[int]) -> Described | None:
+    is_plain = isinstance(hook, Load) and hook.mask is body.TRUE
+    return matrix(hook.arg, hook.offset, groups, block) if isinstance(hook, Load) and is_plain else None
+
+
+def image(kernel: Contraction, box: Sequence[int], depth: int) -> Described | None:
     """A convolution's image, read in boxes of pixels. What lies outside it arrives as zeros, which is its padding."""
-    a, windows = kernel.a, kernel.windows
-    taps = [window.tap for window in windows if isinstance(window.tap, Var)]
-    if not isinstance(a, Load) or not windows or kernel.batch or len(kernel.k) != len(taps) + 1:
+    a, ranges = kernel.a, _masked_ranges(kernel.a)
+    if not isinstance(a, Load) or ranges is None or kernel.batch or sym.mod(kernel.k[-1].extent, depth) != 0:
         return None
-    channel, axes = kernel.k[-1], []
-    offset = sym.substitute(a.offset, dict.fromkeys(kernel.m + kernel.k, 0))
-    by_pixel = {window.out: window for window in windows}
-    if any(window.out == 0 and (window.tap != 0 or window.before != 0) for window in windows):
-        return None
-    for var, block in zip(kernel.m, box):
-        window, stride = by_pixel.get(var), sym.coefficient_of(a.offset, var)
-        if window is not None and window.stride == 1:
-            axes.append(Axis(window.size, window.step, block, var + window.tap * window.dilation - window.before))
-            offset += window.before * window.step
-        elif stride is not None and (window is None or (window.tap == 0 and window.before == 0)):
-            size = var.extent if window is None else sym.minimum(var.extent, sym.ceildiv(window.size, window.stride))
-            axes.append(Axis(size, stride, block, var))
-        else:
+    blocks, offset, axes = {**dict(zip(kernel.m, box)), kernel.k[-1]: depth}, a.offset, []
+    # Taps come before the pixels, so that the box and the channels are the last axes.
+    for var in (
+        *(tap for tap in kernel.k[:-1] if not any(tap in at.vars and at.vars & set(kernel.m) for at in ranges)),
+        *blocks,
+    ):
+        at, size = next(((at, size) for at, size in ranges.items() if var in at.vars), (var, var.extent))
+        pace, step = sym.coefficient_of(at, var), sym.coefficient_of(offset, var)
+        if pace is None or step is None or sym.mod(step, pace) != 0 or len(at.vars & blocks.keys()) > 1:
             return None
-    if (step := sym.coefficient_of(a.offset, channel)) is None or sym.mod(channel.extent, depth) != 0:
+        if pace != 1 and blocks.get(var, 1) != 1:
+            return None
+        axes.append(Axis(size, step // pace, blocks.get(var, 1), at))
+        offset -= at * (step // pace)
+    return _described(a.arg, offset, axes) if ranges.keys() <= {axis.at for axis in axes} else None
+
+
+def best_box(kernel: Contraction, rows: int) -> tuple[int, ...] | None:
+    """Powers of two, one for each loop of `m`, that multiply to `rows` and overhang least. Wide boxes win ties."""
+    ranges = _masked_ranges(kernel.a) or {}
+    sizes, bits = [sym.hint(var.extent) for var in kernel.m], rows.bit_length() - 1
+    # A padded axis that is read in strides can only be taken one position at a time.
+    choices = (
+        range(1 if any(sym.coefficient_of(at, var) not in (0, 1) for at in ranges) else bits + 1) for var in kernel.m
+    )
+    boxes = (tuple(1 << bit for bit in split) for split in itertools.product(*choices) if sum(split) == bits)
+    return min(boxes, key=lambda box: (math.prod(-(-n // side) for n, side in zip(sizes, box)), box), default=None)
+
+
+def _masked_ranges(hook: Scalar) -> Mapping[sym.Expr, Size] | None:
+    """A load's mask as positions that must each lie in range(size), if it is no more than that."""
+    conditions = list(body.conjuncts(hook.mask)) if isinstance(hook, Load) else []
+    margins = [x.at for x in conditions if isinstance(x, NonNegative) and isinstance(x.at, sym.Expr)]
+    lower, upper = {}, {}
+    for margin in margins:
+        indices = margin.vars - sym.symbols(margin)
+        slopes = [sym.coefficient_of(margin, var) for var in indices]
+        if not slopes or not all(isinstance(slope, int) for slope in slopes):
+            return None
+        moving = margin - sym.substitute(margin, dict.fromkeys(indices, 0))
+        if sym.always_le(0, moving):
+            lower[moving] = margin
+        else:
+            upper[-moving] = margin
+    ranges = {}
+    for moving in (*lower, *upper):
+        at = lower.get(moving, moving)
+        if not isinstance(at, sym.Expr) or not sym.always_le(0, moving):
+            return None
+        last = {var: var.extent - 1 for var in at.vars if not var.is_symbol}
+        ranges[at] = (upper[moving] + at if moving in upper else sym.substitute(at, last)) + 1
+    return ranges if len(lower) + len(upper) == len(conditions) else None
+
+
+def _described(arg: Arg, offset: Size, axes: Sequence[Axis]) -> Described | None:
+    """The descriptor, if the array meets the hardware's rules on alignment and size."""
+    vector, steps = 16 // arg.dtype.itemsize, [offset, *(axis.stride for axis in axes[:-1])]
+    if axes[-1].stride != 1 or len(axes) > _MOST_AXES or any(sym.divisor(step) % vector for step in steps):
         return None
-    axes.append(Axis(channel.extent, step, depth, channel))
-    found = tensor_map(a, offset, axes)
-    return found and (found, axes)
-
-
-def best_box(variables: Sequence[Var], rows: int) -> tuple[int, ...]:
-    """Powers of two, one for each loop, that multiply to `rows` and overhang least. Wide boxes win ties."""
-    sizes, bits = [sym.hint(var.extent) for var in variables], rows.bit_length() - 1
-    splits = (split for split in itertools.product(range(bits + 1), repeat=len(sizes)) if sum(split) == bits)
-    boxes = (tuple(1 << bit for bit in split) for split in splits)
-    return min(boxes, key=lambda box: (math.prod(-(-size // side) for size, side in zip(sizes, box)), box))
+    if 0 in steps[1:] or not all(sym.always_le(0, step) and sym.symbols(step) == sym.variables(step) for step in steps):
+        return None
+    if not all(sym.in_range(axis.size - 1, 2**31) and axis.block <= _LONGEST_SIDE for axis in axes):
+        return None
+    shape, strides, block, at = (tuple(getattr(x, name) for x in axes) for name in ("size", "stride", "block", "at"))
+    return Described(TensorMap(arg.position, arg.dtype, offset, shape, strides, block, 0), at)

@@ -25,7 +25,7 @@ class Function:
     def __init__(self, device: Device, code: KernelCode, binary: bytes) -> None:
         module = ok(cu.cuModuleLoadData(binary))
         device.release_with(self, cu.cuModuleUnload, module)
-        self.code, self.handle = code, ok(cu.cuModuleGetFunction(module, code.entry.encode()))
+        self.handle = ok(cu.cuModuleGetFunction(module, code.entry.encode()))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         ok(cu.cuFuncSetAttribute(self.handle, limit, code.shared_bytes))
 
@@ -33,9 +33,8 @@ class Function:
 class Launcher:
     """A function with its grid and parameters. The driver copies the parameters at each launch."""
 
-    def __init__(self, function: Function, pointer_count: int, symbols: Mapping[Var, int]) -> None:
-        code = function.code
-        self.function, self.symbols = function, symbols
+    def __init__(self, function: Function, code: KernelCode, pointer_count: int, symbols: Mapping[Var, int]) -> None:
+        self.function, self.code, self.symbols = function, code, symbols
         self.grid = (*(int(sym.evaluate(size, symbols)) for size in code.grid), 1, 1)[:3]
         self.is_empty = 0 in self.grid
         # Each parameter gets eight bytes; a 32-bit one is read from the low half.
@@ -61,7 +60,7 @@ class Launcher:
 
     def point_at(self, pointers: Sequence[int]) -> Launcher:
         self._words[: len(pointers)] = pointers
-        for layout, address in zip(self.function.code.maps, self._map_addresses):
+        for layout, address in zip(self.code.maps, self._map_addresses):
             if pointers[layout.arg] != self._pointers[layout.arg] and not self.is_empty:
                 encoded = _encode(layout, pointers[layout.arg], self.symbols)
                 ctypes.memmove(address, encoded.getPtr(), _MAP_BYTES)
@@ -71,7 +70,7 @@ class Launcher:
     def launch(self, stream: int, overlap: bool = False) -> None:
         if self.is_empty:
             return
-        code, config = self.function.code, cu.CUlaunchConfig()
+        code, config = self.code, cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = self.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
         config.sharedMemBytes, config.hStream = code.shared_bytes, cu.CUstream(stream)
@@ -136,7 +135,7 @@ def chain(device: Device, steps: Sequence[tuple[Launcher, Sequence[int]]]) -> Cu
 
 def _edge(to: Launcher) -> Any:
     edge = cu.CUgraphEdgeData()
-    if to.function.code.overlaps:
+    if to.code.overlaps:
         edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
         edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     return edge

@@ -41,7 +41,7 @@ class CudaRuntime:
                 f"this engine was built for {plan.target.arch}, and the {device.name} is sm_{device.capability}; "
                 "rebuild it here with: truefuse convert old.engine -o new.engine"
             )
-        self.lock = threading.RLock()
+        self.kernels, self.lock = plan.kernels, threading.RLock()
         self._arenas: dict[Hashable, _Arena] = {}
         self._captured: list[tuple[Hashable, _Arena]] = []
         with device.current():
@@ -134,7 +134,10 @@ class BoundSegment:
         self.slots, self.zeroed = (
             _offsets(int(sym.evaluate(size, symbols)) for size in sizes) for sizes in (segment.slots, segment.zeroed)
         )
-        self.launchers = [Launcher(runtime.functions[x.kernel], len(x.args), symbols) for x in segment.launches]
+        self.launchers = [
+            Launcher(runtime.functions[x.kernel], runtime.kernels[x.kernel], len(x.args), symbols)
+            for x in segment.launches
+        ]
         first = {Space.INPUT: 0, Space.OUTPUT: len(segment.reads)}
         outside = [[first[ref.space] + ref.index for ref in x.args if ref.space in first] for x in segment.launches]
         self._outside = {position: pointers for position, pointers in enumerate(outside) if pointers}

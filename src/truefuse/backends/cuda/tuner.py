@@ -1,0 +1,131 @@
+"""Picks each kernel's candidate, and the way to launch it, by timing: first alone, and then between its neighbours."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from truefuse.backends.base import Options
+from truefuse.backends.cuda.compiler import Compiled
+from truefuse.backends.cuda.gpu import Gpu
+from truefuse.backends.cuda.timing import Stopwatch, Trial, exclusive_use
+from truefuse.engine.cuda.driver import Device
+from truefuse.engine.plan import Space
+from truefuse.ir import sym
+from truefuse.schedule.body import Indirect
+from truefuse.schedule.kernel import Kernel
+from truefuse.schedule.task import Task
+
+logger = logging.getLogger(__name__)
+_FINALISTS = 4
+_WITHIN_REACH = 1.25
+_WORTH_A_CHANGE = 0.995
+_RESERVED_SHARED_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A candidate and how it is launched.
+
+    A kernel that starts "early" takes whatever room the one before leaves, which can crowd its blocks onto a few
+    multiprocessors. A "spread" one asks for so much shared memory that they cannot crowd. A "late" one waits.
+    """
+
+    label: str
+    start: str = "early"
+
+    def __str__(self) -> str:
+        return f"{self.label}|{self.start}"
+
+    def applied(self, compiled: Compiled, gpu: Gpu) -> Compiled:
+        code = compiled.code
+        if self.start == "late":
+            code = dataclasses.replace(code, overlaps=False)
+        elif self.start == "spread" and (each := math.ceil(sym.hint(code.grid[0]) / gpu.processors)) <= 4:
+            crowded = (gpu.shared_bytes + _RESERVED_SHARED_BYTES) // (max(each, 1) + 1) - _RESERVED_SHARED_BYTES
+            code = dataclasses.replace(code, shared_bytes=max(code.shared_bytes, crowded + 256))
+        return dataclasses.replace(compiled, code=code)
+
+
+def tune(
+    tasks: Sequence[Task],
+    usable: Mapping[Kernel, Mapping[str, Compiled]],
+    settled: Mapping[Kernel, Choice],
+    device: Device,
+    gpu: Gpu,
+    options: Options,
+) -> dict[Kernel, Choice]:
+    """A choice for every kernel. Those that are `settled` are not timed again."""
+    winners = {kernel: settled.get(kernel) or Choice(next(iter(found))) for kernel, found in usable.items()}
+    contents = {task.kernel: _contents(task, options) for task in reversed(tasks)}
+    open_kernels = [kernel for kernel in usable if kernel not in settled]
+    if not open_kernels:
+        return winners
+
+    def trial(kernel: Kernel, choice: Choice | None = None) -> Trial:
+        choice = choice or winners[kernel]
+        return Trial(kernel, choice.applied(usable[kernel][choice.label], gpu), contents[kernel])
+
+    alone: dict[Kernel, dict[str, float]] = {}
+    with exclusive_use(), device.current():
+        stopwatch = Stopwatch(device, options.timing_repeats)
+        for done, kernel in enumerate(open_kernels, 1):
+            labels = usable[kernel] if len(usable[kernel]) > 1 else ()
+            alone[kernel] = {label: stopwatch.seconds([trial(kernel, Choice(label))]) for label in labels}
+            winners[kernel] = Choice(min(usable[kernel], key=lambda label: alone[kernel].get(label, 0)))
+            options.progress("timing", done, 2 * len(open_kernels))
+        neighbours = _neighbours(tasks)
+        for done, kernel in enumerate(open_kernels, len(open_kernels) + 1):
+            before, after = ([trial(x) for x in side] for side in neighbours[kernel])
+            between: dict[Choice, float] = {}
+            if (
+                gpu.has_dependent_launch
+                and alone[kernel]
+                and not any(x.is_long for x in (*before, trial(kernel), *after))
+            ):
+                for choice in _finalists(alone[kernel], usable[kernel], gpu):
+                    between[choice] = stopwatch.seconds([*before, trial(kernel, choice), *after])
+                    if between[choice] < _WORTH_A_CHANGE * between[winners[kernel]]:
+                        winners[kernel] = choice
+            details = {"kernel": kernel, "times": alone[kernel], "between": between, "choice": winners[kernel]}
+            logger.debug("timed %s", trial(kernel).compiled.code.entry, extra=details)
+            options.progress("timing", done, 2 * len(open_kernels))
+    return winners
+
+
+def _finalists(times: Mapping[str, float], compiled: Mapping[str, Compiled], gpu: Gpu) -> list[Choice]:
+    ranked = sorted(times, key=times.__getitem__)[:_FINALISTS]
+    found = []
+    for label in (label for label in ranked if times[label] <= _WITHIN_REACH * times[ranked[0]]):
+        spread = Choice(label, "spread")
+        found += [Choice(label), *[spread] * (spread.applied(compiled[label], gpu) != compiled[label])]
+    return [*found, Choice(ranked[0], "late")]
+
+
+def _neighbours(tasks: Sequence[Task]) -> dict[Kernel, tuple[tuple[Kernel, ...], tuple[Kernel, ...]]]:
+    """The kernels that most often come just before and just after each one."""
+    kernels = [task.kernel for task in tasks]
+    counts: dict[Kernel, Counter[tuple[tuple[Kernel, ...], tuple[Kernel, ...]]]] = defaultdict(Counter)
+    for i, kernel in enumerate(kernels):
+        counts[kernel][tuple(kernels[max(i - 2, 0) : i]), tuple(kernels[i + 1 : i + 2])] += 1
+    return {kernel: count.most_common(1)[0][0] for kernel, count in counts.items()}
+
+
+def _contents(task: Task, options: Options) -> dict[int, np.ndarray]:
+    """The example inputs that a gather reads: how scattered its positions are decides what is fastest."""
+    sizes = (size for node in task.kernel.nodes for size in node.sizes)
+    if not any(isinstance(atom, Indirect) for size in sizes for atom in sym.atoms(size)):
+        return {}
+    found = {}
+    for position, buffer in enumerate(task.buffers):
+        if buffer.space is Space.INPUT and buffer.value is not None:
+            example = options.example(buffer.value.node["name"])
+            if example is not None and example.shape == tuple(map(sym.hint, buffer.value.shape)):
+                found[position] = np.ascontiguousarray(example.transpose(buffer.order), buffer.dtype.numpy)
+    return found
