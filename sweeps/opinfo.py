@@ -28,6 +28,8 @@ WHOLE_IN_FLOAT32 = 450
 VERDICTS = ("wrong", "refused", "untraceable", "whole")
 # Samples are traced this many at a time, since most of an export's cost is fixed.
 BATCH = 16
+# Which of several equal elements these give the position of is unspecified.
+ANY_OF_EQUALS = {"topk", "kthvalue", "median", "nanmedian", "mode"}
 TOLERANCES = {"float32": 2e-4, "float64": 1e-7, "float16": 1e-2, "bfloat16": 6e-2}
 
 
@@ -70,14 +72,15 @@ def export_is_right(program, module, tolerance):
     return True
 
 
-def judge(op, samples, device, tolerance):
+def judge(op, samples, device, tolerance, dynamic):
     """The verdict on some samples together, with the reason."""
     module = Samples(op, samples)
     try:
         theirs = module.tensors()
         expected = module(*theirs)
         with contextlib.redirect_stderr(io.StringIO()):
-            program = export(module, module.tensors())
+            shapes = tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in theirs)
+            program = export(module, module.tensors(), (shapes,) if dynamic and shapes else None)
     except Exception as error:
         return "untraceable", first_line(error)
     try:
@@ -87,6 +90,8 @@ def judge(op, samples, device, tolerance):
             actual, expected, ours, theirs = pytree.tree_map_only(
                 torch.Tensor, torch.zeros_like, (actual, expected, ours, theirs)
             )
+        if op.name in ANY_OF_EQUALS and any(x.unique().numel() < x.numel() for x in theirs):
+            actual, expected = ([results[0] for results in side] for side in (actual, expected))
         assert_same({"results": actual, "inputs": ours}, {"results": expected, "inputs": theirs}, tolerance, tolerance)
     except UnsupportedError as error:
         is_each = len(samples) == 1 or len(getattr(error, "reasons", ())) == len(samples)
@@ -98,7 +103,7 @@ def judge(op, samples, device, tolerance):
     return "whole", ""
 
 
-def check(name, dtype, device, limit):
+def check(name, dtype, device, limit, dynamic=False):
     """The worst verdict on an entry's samples with its reason, and how many were right. None if it has no samples."""
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -110,7 +115,11 @@ def check(name, dtype, device, limit):
     if limit and len(samples) > limit:
         samples = [samples[i * len(samples) // limit] for i in range(limit)]
     run = functools.partial(
-        judge, op, device=None if device == "interpreter" else device, tolerance=TOLERANCES.get(dtype, 2e-4)
+        judge,
+        op,
+        device=None if device == "interpreter" else device,
+        tolerance=TOLERANCES.get(dtype, 2e-4),
+        dynamic=dynamic,
     )
     verdicts = []
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -128,6 +137,7 @@ def main():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "interpreter"])
     parser.add_argument("--dtype", nargs="+", default=["float32"])
     parser.add_argument("--samples", type=int, default=0, help="at most this many of an entry, evenly spread")
+    parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in entries()]:
@@ -140,7 +150,9 @@ def main():
             each = stack.enter_context(concurrent.futures.ProcessPoolExecutor(options.jobs, context)).map
         for dtype in options.dtype:
             counts, right = collections.Counter(), 0
-            work = functools.partial(check, dtype=dtype, device=options.device, limit=options.samples)
+            work = functools.partial(
+                check, dtype=dtype, device=options.device, limit=options.samples, dynamic=options.dynamic
+            )
             for name, result in zip(names, each(work, names)):
                 if result is not None:
                     counts[result[0]] += 1

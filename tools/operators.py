@@ -64,8 +64,8 @@ def _table(heading, families):
 
 
 def aten_section():
+    from truefuse.frontends.aten.addressing import SPECIAL
     from truefuse.frontends.aten.control import HIGHER_ORDER
-    from truefuse.frontends.aten.dispatch import SPECIAL
     from truefuse.frontends.aten.registry import BUILT_IN, ON_COMPLEX
 
     def packets(keys):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -108,9 +109,11 @@ class _Call:
         return dense.strides if output.strides is None or not output.is_dense else evaluate(output.strides, symbols)
 
     def _check_overlap(self, arguments: Sequence[Any]) -> None:
-        for position, _ in self._written:
+        storages = [x.untyped_storage().data_ptr() if isinstance(x, torch.Tensor) else None for x in arguments]
+        sharers = collections.Counter(storages)
+        for position in (position for position, _ in self._written if sharers[storages[position]] > 1):
             for other, given in enumerate(arguments):
-                if other != position and isinstance(given, torch.Tensor) and _overlap(arguments[position], given):
+                if other != position and storages[other] == storages[position] and _overlap(arguments[position], given):
                     first, second = (self.boundary.arguments[i].name for i in (position, other))
                     raise InputError(
                         f"the model writes to input {first!r}, which shares memory with input {second!r}; "
@@ -118,10 +121,10 @@ class _Call:
                     )
 
     def _results(self, arguments: Sequence[Any], made: list[torch.Tensor], symbols: Mapping[Var, int]) -> list[Any]:
-        for position, output in self._written:
-            given = arguments[position]
-            contents = torch.view_as_complex(made[output]) if given.is_complex() else made[output]
-            (given.detach() if given.requires_grad else given).copy_(contents)
+        if self._written:
+            with torch.no_grad():
+                targets = [real_pairs(arguments[position]) for position, _ in self._written]
+                torch._foreach_copy_(targets, [made[output] for _, output in self._written])
         symbols = dict(symbols)
         for spec, described, tensor in zip(self.outputs, self.boundary.outputs, made):
             if described.symbol is not None:
@@ -307,7 +310,7 @@ def _viewed(tensor: torch.Tensor, step: ViewStep, symbols: Mapping[Var, int]) ->
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if not (torch._C._is_alias_of(a, b) and a.numel() and b.numel()):
+    if not (a.numel() and b.numel()):
         return False
     (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
     if a_end <= b_start or b_end <= a_start:

@@ -146,7 +146,7 @@ def _autocasting(autocast: Autocast) -> Iterator[None]:
 
 
 class _Recorder(TorchDispatchMode):
-    """Traces a call on `home` as if on the CPU, which needs no driver and picks no cuDNN operators. None traces as is."""
+    """With a `home`, traces a call on that device as if on the CPU, which needs no driver and picks no cuDNN."""
 
     def __init__(self, home: torch.device | None) -> None:
         super().__init__()

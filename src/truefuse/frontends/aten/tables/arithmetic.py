@@ -13,6 +13,7 @@ from truefuse import ops
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.promotion import Operand, aligned, as_value, floating, opmath, promote, result_type
 from truefuse.frontends.aten.registry import Call, converts
+from truefuse.frontends.aten.tables.views import expand
 from truefuse.ir import DType, Value
 
 Elementwise = Callable[..., Value]
@@ -267,4 +268,4 @@ converts("type_as", "positive", "resolve_conj", "resolve_neg", "conj", "conj_phy
 
 @converts("copy", "fill", "prims.fill")
 def fill(x: Value, source: Operand, _non_blocking: bool = False) -> Value:
-    return ops.broadcast_to(aligned([x, as_value(source, x.dtype)])[1], x.shape)
+    return expand(as_value(source, x.dtype), x.shape)

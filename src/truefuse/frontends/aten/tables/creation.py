@@ -51,9 +51,10 @@ def iota(_length: Any, *, start: Any, step: Any, call: Call, dtype: DType | None
     return ops.cast(as_value(start, exact) + ops.arange(call.shape()[0], exact) * as_value(step, exact), call.dtype())
 
 
-def _evenly(start: Operand, end: Operand, count: int, exact: DType) -> Value:
-    first, last, index = as_value(start, exact), as_value(end, exact), ops.arange(count, DType.F64)
-    first, last = ops.cast(first, DType.F64), ops.cast(last, DType.F64)
+def _evenly(start: Operand, end: Operand, count: int, dtype: DType) -> Value:
+    """Between ends that are rounded to `dtype`, in float64."""
+    first, last = (ops.cast(as_value(end, dtype), DType.F64) for end in (start, end))
+    index = ops.arange(count, DType.F64)
     step = (last - first) / max(count - 1, 1)
     # Each half counts from its own end, so that both ends are exact.
     return ops.where(index < max(count // 2, 1), first + step * index, last - step * (count - 1 - index))
@@ -66,7 +67,7 @@ def linspace(start: Operand, end: Operand, count: int, *, call: Call, dtype: DTy
 
 @converts("logspace")
 def logspace(start: Operand, end: Operand, count: int, base: float, *, call: Call, dtype: DType | None = None) -> Value:
-    return ops.cast(ops.power(as_value(base, DType.F64), _evenly(start, end, count, DType.F64)), call.dtype())
+    return ops.cast(ops.power(as_value(base, DType.F64), _evenly(start, end, count, call.dtype())), call.dtype())
 
 
 @converts("eye")

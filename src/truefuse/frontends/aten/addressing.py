@@ -1,0 +1,97 @@
+"""The operators that ask about memory or about symbols, which ordinary converters cannot see."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from truefuse import ops
+from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten.memory import Tensor
+from truefuse.frontends.aten.meta import SYMBOLIC, Meta
+from truefuse.frontends.aten.promotion import as_value
+from truefuse.ir import DType, Value, sym
+
+if TYPE_CHECKING:
+    from truefuse.frontends.aten.dispatch import Bound, Dispatcher
+
+
+def _as_strided(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Tensor:
+    base, *geometry = bound.values()
+    return _window(dispatcher, base, geometry, meta)
+
+
+def _window(dispatcher: Dispatcher, base: Tensor, geometry: list[Any], meta: Meta) -> Tensor:
+    """The view of `base`'s memory with this shape, these strides and this offset."""
+    dispatcher.operand(base)
+    shape, strides, offset = dispatcher.operand(geometry, is_size=True)
+    owner = base.owner
+    if owner.meta.dtype is not base.meta.dtype:
+        raise UnsupportedError("it addresses memory that was made with another dtype")
+    flatten, start = owner.in_memory_order(), (base.offset if offset is None else offset) - owner.offset
+    # Decompositions read the strides that they are given, so they hold for any.
+    owner.addressed |= not dispatcher.within
+    last = start + sym.offset([size - 1 for size in shape], strides)
+    if 0 not in shape:
+        if sym.always_le(start, -1) or sym.always_le(owner.value.size, last):
+            raise UnsupportedError("it addresses memory outside the tensor that it is given")
+        ops.assume_le(last + 1, owner.value.size, "as_strided reaches outside its tensor")
+
+    def replay(whole: Value) -> Value:
+        return ops.view(flatten(whole), shape, lambda *index: [start + sym.offset(index, strides)])
+
+    return Tensor(replay(owner.value), meta, dispatcher.symbols, owner, replay)
+
+
+def _resize(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Any:
+    """Reads the same memory with dense strides. What lies past the old end has no set contents."""
+    base, shape, strides = bound["self"], tuple(map(dispatcher.symbols.size, meta.shape)), list(meta.strides)
+    dispatcher.operand(base)
+    if base.value.shape == shape and bound["memory_format"] is None:
+        return base
+    owner, start = base.owner, base.offset - base.owner.offset
+    if sym.always_le(start + sym.product(shape), owner.value.size):
+        return _window(dispatcher, base, [shape, strides, None], meta)
+    owner.addressed |= not dispatcher.within
+    steps = sym.dense_strides(shape, meta.order)
+    return ops.view(owner.in_memory_order()(owner.value), shape, lambda *i: [start + sym.offset(i, steps)], fill=0)
+
+
+def _as_strided_scatter(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Value:
+    base, source, *geometry = bound.values()
+    dispatcher.operand(base)
+    if not base.meta.is_dense or base.offset != 0:
+        raise UnsupportedError("it addresses the memory of a tensor that is part of a larger one")
+    base.owner.addressed |= not dispatcher.within
+    duplicate = Tensor(base.value, base.meta, base.symbols)
+    window = _window(dispatcher, duplicate, geometry, source.meta)
+    window.write(ops.cast(source.value, base.value.dtype))
+    return duplicate.value
+
+
+def _assert_scalar(dispatcher: Dispatcher, bound: Bound, _: None) -> None:
+    condition, message = bound.values()
+    if isinstance(condition, SYMBOLIC):
+        # Any other is about a storage offset or a stride that PyTorch left open, which means nothing here.
+        if dispatcher.symbols.knows(condition):
+            dispatcher.symbols.require(condition.node.expr, message)
+    elif not condition:
+        ops.check(as_value(False, DType.BOOL), message)
+
+
+def _as_traced(_dispatcher: Dispatcher, _bound: Bound, meta: Any) -> Any:
+    return meta
+
+
+SPECIAL: dict[str, Callable[[Dispatcher, Bound, Any], Any]] = {
+    "aten.as_strided.default": _as_strided,
+    "prims.as_strided.default": _as_strided,
+    "aten.as_strided_scatter.default": _as_strided_scatter,
+    "prims.as_strided_scatter.default": _as_strided_scatter,
+    "aten.resize_.default": _resize,
+    "aten.resize_as_.default": _resize,
+    "aten._assert_scalar.default": _assert_scalar,
+    "aten.sym_stride.int": _as_traced,
+    "aten.sym_storage_offset.default": _as_traced,
+    "aten.sym_is_contiguous.default": _as_traced,
+}
