@@ -68,6 +68,10 @@ def compare(got, want, rtol, atol, values):
 def run_case(case, options):
     """The outcome, and what there is to say about it."""
     _, model, data, rtol, atol = case
+    if options.dynamic:
+        for info in model.graph.input:
+            for dim in info.type.tensor_type.shape.dim:
+                dim.Clear()
     try:
         if not options.interpret:
             session = truefuse.onnx.InferenceSession(model, device=options.device, verify=not options.no_verify)
@@ -91,6 +95,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--interpret", action="store_true", help="run the imported graphs in NumPy, and build nothing")
+    parser.add_argument("--dynamic", action="store_true", help="make every axis of every input dynamic")
     parser.add_argument("--no-verify", action="store_true", help="skip each build's own verification")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run every Nth test")
     parser.add_argument("--verbose", action="store_true", help="list the refusals too")

@@ -60,7 +60,7 @@ def _common_size(a: Size, b: Size) -> Size:
     if len(repr(size)) <= _LONGEST_FORMULA:
         return size
     # A chain of such formulas would double in length at each link, so this one gets a symbol.
-    lo, hi = sym.bounds(size)
+    lo, hi = (max(bound, 0) for bound in sym.bounds(size))
     return ops.read_size(ops.full((), size, DType.I64), int(lo), hi, sym.hint(size))
 
 

@@ -13,10 +13,10 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, defs, helper
 
 from truefuse import ops
-from truefuse.errors import Error, ModelError, UnsupportedError
+from truefuse.errors import Error, GraphError, ModelError, UnsupportedError
 from truefuse.frontends.onnx import limits, schemas, walk
 from truefuse.frontends.onnx.contents import SYMBOLIC_LIMIT, Contents, Unknown, is_small
-from truefuse.frontends.onnx.context import FAR, Body, Context
+from truefuse.frontends.onnx.context import FAR, Body, Context, NotStatic
 from truefuse.frontends.onnx.model import Model
 from truefuse.frontends.onnx.registry import CONVERTERS
 from truefuse.frontends.onnx.schemas import find_schema, is_function
@@ -27,6 +27,8 @@ from truefuse.ir.graph import current_tracer
 _LITERAL_FLOATS = 16
 """Stored floats up to this count are scalars, scales or the like. Longer tensors are weights."""
 _LITERAL_INDICES = 1 << 16
+_TYPICAL_SIZE = 128
+"""What kernels are tuned for where a size depends on the data."""
 _MALFORMED = (Error, ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError, StopIteration)
 
 
@@ -105,7 +107,7 @@ class Importer:
             ops.assume_le(lo, size, f"a size computed from the data is less than {lo}")
             return size
         chosen = ops.cast(ops.select(ops.reshape(element.value, [-1]), 0, element.position), DType.I64)
-        size = ops.read_size(ops.clip(chosen, -FAR, FAR), lo)
+        size = ops.read_size(ops.clip(chosen, -FAR, FAR), lo, hint=_TYPICAL_SIZE)
         self._reads[current_tracer(), element] = size
         return size
 
@@ -186,7 +188,7 @@ class Importer:
             if any(x is Missing for x in inputs) or any(scope.names.get(x) is Missing for x in walk.reads(node)):
                 raise _BodyFailed
             with coming_from(source):
-                results = self._convert(node, scope, inputs)
+                results = self._convert_or_defer(node, scope, inputs)
         except (_BodyFailed, UnsupportedError) as error:
             known = len(self.refusals)
             self._refuse_unknown([node], scope)
@@ -220,6 +222,16 @@ class Importer:
                     self._refuse_unknown(function.node, Scope(schemas.opsets(function, scope.opsets)), seen)
             elif key[:2] not in CONVERTERS and not is_function(find_schema(*key[:2], scope.opsets.get(domain, 0))):
                 self.refusals.setdefault(str(source_of(node)), UnsupportedError("this operator is not supported"))
+
+    def _convert_or_defer(self, node: NodeProto, scope: Scope, inputs: list[Any]) -> list[Any]:
+        try:
+            return self._convert(node, scope, inputs)
+        except (GraphError, schemas.NoDefinition) as error:
+            # Two spellings of one size can look like a mismatch. With fixed shapes, the node converts or is invalid.
+            sizes = [size for x in map(held, inputs) if isinstance(x, Value) for size in x.shape]
+            if sym.symbols(*sizes) & self.input_symbols:
+                raise NotStatic(f"it cannot be converted while its axes are dynamic: {error}") from error
+            raise
 
     def _convert(self, node: NodeProto, scope: Scope, inputs: list[Any]) -> list[Any]:
         domain = walk.domain_of(node.domain)

@@ -16,6 +16,10 @@ from truefuse.ir import Value
 _OPTION = defs.OpSchema.FormalParameterOption
 
 
+class NoDefinition(UnsupportedError):
+    """The standard cannot write an operator out as a function for this node."""
+
+
 def opsets(owner: ModelProto | FunctionProto, outer: Mapping[str, int]) -> dict[str, int]:
     versions = {**outer, **{domain_of(entry.domain): entry.version for entry in owner.opset_import}}
     if versions.get("", 1) > defs.onnx_opset_version():
@@ -94,12 +98,12 @@ def definition(
         try:
             body = schema.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
         except Exception as error:
-            raise UnsupportedError(f"the standard has no definition for these attributes and types: {error}") from error
+            raise NoDefinition(f"the standard has no definition for these attributes and types: {error}") from error
     else:
         body = schema.get_function_with_opset_version(version)
     function = FunctionProto.FromString(body)
     if not function.node:
-        raise UnsupportedError("the standard has no definition for these attributes and types")
+        raise NoDefinition("the standard has no definition for these attributes and types")
     return function
 
 

@@ -154,7 +154,9 @@ def roi_align(
 ) -> Value:
     aligned = option({"half_pixel": True, "output_half_pixel": False}, coordinate_transformation_mode, "convention")
     sizes, mode = (output_height, output_width), one_of(mode, "mode", "avg", "max")
-    return ops.roi_align(x, boxes, images, sizes, spatial_scale, sampling_ratio, aligned, mode)
+    return ops.roi_align(
+        x, boxes, ops.coerce(images, boxes.shape[:1]), sizes, spatial_scale, sampling_ratio, aligned, mode
+    )
 
 
 @converts("MaxRoiPool")

@@ -23,7 +23,8 @@ def _spread(factor: Value, x: Value, axis: int, block: int = 0) -> Value:
         return ops.reshape(factor, ())
     axis = ops.normalize_axis(axis, x.ndim)
     if block <= 0:
-        return ops.reshape(factor, (x.shape[axis], *[1] * (x.ndim - axis - 1)))
+        along = broadcast.expand(ops.reshape(factor, (factor.size,)), (x.shape[axis],))
+        return ops.expand_dims(along, range(1, x.ndim - axis))
     factor = ops.coerce(factor, [sym.ceildiv(n, block) if a == axis else n for a, n in enumerate(x.shape)])
     return ops.view(factor, x.shape, lambda *index: [i // block if a == axis else i for a, i in enumerate(index)])
 
