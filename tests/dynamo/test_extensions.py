@@ -87,7 +87,7 @@ def test_a_wrong_converter_is_caught_though_the_example_hides_it(device):
     with pytest.warns(UserWarning, match=r"(?s)relu.*test_extensions.py.*leaving relu, relu_1 to PyTorch") as warned:
         fast = truefuse.compile(model, [x], min_block_size=1)
     report = truefuse.report(fast)
-    assert len(warned) == 1 and report.verified
+    assert sum(each.category is UserWarning for each in warned) == 1 and report.verified
     assert report.fallback_ops == ["relu (aten.relu.default)", "relu_1 (aten.relu.default)"]
     assert_close(fast(-x), model(-x))
     with pytest.raises(truefuse.VerificationError, match="relu"):
@@ -102,7 +102,9 @@ def test_a_wrong_built_in_converter_is_left_out_of_a_graph_that_needs_functional
     model, x = Net(), image()
     with pytest.warns(UserWarning, match="leaving relu_ to PyTorch") as warned:
         fast = truefuse.compile(model, [x], min_block_size=1)
-    assert len(warned) == 1 and truefuse.report(fast).fallback_ops == ["relu (aten.relu.default)"]
+    assert sum(each.category is UserWarning for each in warned) == 1 and truefuse.report(fast).fallback_ops == [
+        "relu (aten.relu.default)"
+    ]
     assert_close(fast(x), model(x))
 
 

@@ -17,7 +17,7 @@ from truefuse.build.report import Report
 from truefuse.dynamo.partitioning import Block, state_of
 from truefuse.dynamo.program import Program, attribute
 from truefuse.dynamo.runtime import TorchTensorRTModule
-from truefuse.dynamo.runtime._TorchTensorRTModule import call_directly
+from truefuse.dynamo.runtime._TorchTensorRTModule import call_directly, has_hooks, is_traced
 from truefuse.dynamo.signature import Signature, ValuePort
 
 
@@ -66,7 +66,7 @@ class CompiledModule(fx.GraphModule):
     def recompile(self) -> Any:
         code = super().recompile()
         # Each GraphModule has a class to itself, whose __call__ adds several microseconds of wrappers.
-        type(self).__call__ = call_directly  # type: ignore[method-assign]
+        type(self).__call__ = _shortcut(self) or call_directly  # type: ignore[method-assign]
         return code
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,6 +78,28 @@ class CompiledModule(fx.GraphModule):
 
     def __copy__(self) -> CompiledModule:
         return _restore(_Record.of(self), self._signature, self._split)
+
+
+def _shortcut(module: CompiledModule) -> Callable[..., Any] | None:
+    """A `__call__` that goes straight to the engine, for a graph that only passes its arguments and results on."""
+    arguments = tuple(module.graph.find_nodes(op="placeholder"))
+    *steps, output = (node for node in module.graph.nodes if node.op != "placeholder")
+    if not steps or steps[0].target not in module.engines or steps[0].args != arguments:
+        return None
+    call, *items = steps
+    name, count = call.target, len(module.engines[call.target].boundary.results)
+    lone = count == 1 and not items and output.args[0] is call
+    in_order = [(item.target, item.args) for item in items] == [(operator.getitem, (call, i)) for i in range(count)]
+    if not lone and not (in_order and type(output.args[0]) is tuple and output.args[0] == tuple(items)):
+        return None
+
+    def __call__(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
+        child: Any = self._modules[name]
+        if kwargs or is_traced() or has_hooks(self) or has_hooks(child) or type(child) is not TorchTensorRTModule:
+            return call_directly(self, *args, **kwargs)
+        return child._call(*args)[0] if lone else tuple(child._call(*args))
+
+    return __call__
 
 
 def assemble(

@@ -28,9 +28,17 @@ __all__ = ["TorchTensorRTModule"]
 _is_compiling, _jit_tracer = torch.compiler.is_compiling, torch._C._get_tracing_state
 
 
+def is_traced() -> Any:
+    return _is_compiling() or _jit_tracer()
+
+
+def has_hooks(module: torch.nn.Module) -> Any:
+    return module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
+
+
 def call_directly(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     """A module's `__call__`, without the general one's cost when there is no hook to run."""
-    if self._forward_hooks or self._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks:
+    if has_hooks(self):
         return torch.nn.Module.__call__(self, *args, **kwargs)
     return self.forward(*args, **kwargs)
 
@@ -97,7 +105,7 @@ class TorchTensorRTModule(torch.nn.Module):
         return module
 
     def forward(self, *arguments: Any) -> Any:
-        results = self._traced(arguments) if _is_compiling() or _jit_tracer() else self._call(*arguments)
+        results = self._traced(arguments) if is_traced() else self._call(*arguments)
         return results[0] if self._lone else tuple(results)
 
     def settle(self) -> None:
