@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from truefuse import ops
 from truefuse.backends.base import Options
 from truefuse.backends.cpu import CpuBackend
 from truefuse.build.lower import lower, pack_weights
@@ -59,3 +60,16 @@ def check(function, inputs, weights=(), arch=None, tolerance=2e-6, uses=None):
     assert uses is None or any(kernel.entry.startswith(uses) for kernel in engine.plan.kernels), engine.source
     assert_agrees(engine, graph, parameters, inputs, tolerance)
     return engine
+
+
+def every_template(x, filters, depthwise, w):
+    image = ops.relu(primitives.conv(x, filters, (1, 1), ((1, 1), (1, 1)), (1, 1), 1))
+    image = ops.gelu(primitives.conv(image * 0.1, depthwise, (2, 2), ((1, 1), (1, 1)), (1, 1), 48))
+    tokens = ops.layer_norm(ops.matmul(ops.swapaxes(ops.reshape(image, (1, 48, -1)), 1, 2), w), [-1], None, None)
+    attended = primitives.attention(tokens, tokens, tokens, None, 0.1, causal=True)
+    warped = ops.grid_sample(ops.narrow(x, 1, 0, 3), ops.moveaxis(ops.narrow(x, 1, 3, 2), 1, -1))
+    halves = [ops.cast(ops.cast(ops.floor(x * 9), dtype) * 2, DType.F32) for dtype in (DType.F16, DType.BF16, DType.I8)]
+    return [attended, warped, ops.argsort(x), *halves]
+
+
+EVERY_TEMPLATE_OPERANDS = [normal(1, 40, 30, 30)], [normal(48, 40, 3, 3), normal(48, 1, 3, 3), normal(48, 40)]

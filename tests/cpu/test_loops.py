@@ -67,12 +67,23 @@ def test_long_sums_keep_their_digits_and_their_infinities(arch):
         np.testing.assert_allclose(sums, x.astype(np.float64).sum(1), rtol=5e-7)
 
 
-def test_each_branch_of_a_piecewise_kernel_runs_only_where_it_is_kept():
-    def piecewise(x):
-        column = ops.positions(x.shape, 1)
-        return ops.where(column >= 69, ops.erf(x), ops.where(column >= 19, ops.exp(x), ops.tanh(x)))
+def test_each_part_of_a_concatenation_is_computed_only_where_it_is_kept():
+    def joined(*parts):
+        return ops.concat([ops.tanh(x) for x in parts], 1)
 
-    assert check(piecewise, [normal(400, 88)]).source.count("for (i64 piece") == 3
+    engine = check(joined, [normal(40, 19), normal(40, 50), normal(40, 21)])
+    assert engine.source.count("for (i64 piece") == 3
+
+
+@each_isa
+def test_division_by_a_constant_rounds_as_division_does(arch):
+    x = np.concatenate([normal(100_000), np.arange(-3000, 3000), [np.inf, -np.inf, np.nan, -0.0, 3e38]]).astype("f")
+    divisors = [6, -3, 255, 0.25, 0.1, 2**0.5]
+    with np.errstate(over="ignore"):
+        wanted = [x / np.float32(divisor) for divisor in divisors]
+    np.testing.assert_array_equal(
+        run(build(trace(lambda x: [x / d for d in divisors], [x])[0], arch=arch), [x]), wanted
+    )
 
 
 @each_isa

@@ -110,7 +110,7 @@ class _Product:
         self.depth = extent(kernel.k if self.taps is None else self.run)
 
     def write(self) -> Function:
-        kernel, writer, tile = self.kernel, self.writer, self.tile
+        kernel, writer = self.kernel, self.writer
         block = sym.loop_var("block", sym.ceildiv(self.row.extent, self.block_rows))
         masked = self.taps is not None and getattr(kernel.a, "mask", body.TRUE) is not body.TRUE
         table = RowTable(writer, self.block_rows * self.tap_count, self.depth if masked else 0)

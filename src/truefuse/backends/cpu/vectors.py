@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
+
 from truefuse.backends.cpu import lanes, syntax
 from truefuse.backends.cpu.lanes import NATIVE, held_as
 from truefuse.backends.cpu.syntax import INFIX, ctype, grouped
@@ -219,6 +221,13 @@ class VectorWriter(Writer):
             half = fn.partition("_")[2]
             bits = f"vnarrow_{half}({operands[0]})" if source.is_float else f"(vu16){operands[0]}"
             return f"vwiden_{half}({bits})" if dtype.is_float else f"(v{dtype}){bits}"
+        if (
+            fn == "div"
+            and source is F32
+            and isinstance(divisor := args[1], Const)
+            and 2**-20 < abs(divisor.value) < 2**20
+        ):
+            return _divided(operands[0], divisor.value)
         if fn in ("max", "min") and source is F32:
             for position, x in enumerate(args):
                 if isinstance(x, Const) and not math.isnan(x.value):
@@ -312,6 +321,18 @@ def _converted(text: str, source: DType, dtype: DType) -> str:
     if source.itemsize < 4:
         return _converted(f"vfrom_{source}({text})", I32, dtype)
     return f"vto_{dtype}({_converted(text, source, I32)})" if dtype.itemsize < 4 else f"CONVERT({text}, v{dtype})"
+
+
+def _divided(x: str, divisor: float) -> str:
+    """The reciprocal's first part is rounded towards zero, so that both have one sign and infinities survive."""
+    first = np.float32(1 / divisor)
+    first = np.nextafter(first, np.float32(0)) if abs(float(first) * divisor) > 1 else first
+    high, low = (syntax.literal(part, F32) for part in (float(first), 1 / divisor - float(first)))
+    return (
+        f"{x} * {high}"
+        if float(first) * divisor == 1
+        else f"vdivide({x}, {syntax.literal(divisor, F32)}, {high}, {low})"
+    )
 
 
 def _cast(x: str, source: DType, dtype: DType) -> str:

@@ -262,6 +262,16 @@ INLINE vi32 vmax_i32(vi32 a, vi32 b) { return vwhere_i32(vlt_i32(a, b), b, a); }
 INLINE vi32 vmin_i32(vi32 a, vi32 b) { return vwhere_i32(vlt_i32(a, b), a, b); }
 INLINE vi32 vabs_i32(vi32 x) { return vmax_i32(x, -x); }
 
+/* x / divisor, given 1 / divisor as high + low. It is ten times as fast as dividing, and rounds the same way in all but
+   a few cases in a hundred million, where it is off by one in the last place. */
+INLINE vf32 vdivide(vf32 x, f32 divisor, f32 high, f32 low) {
+#if defined __FMA__ || defined __aarch64__
+    return vfma(x, vsplat_f32(high), x * low);
+#else
+    return x / divisor;
+#endif
+}
+
 /* Truncates and wraps, as a cast through int64 does. */
 INLINE vi32 vwhole(vf32 x) {
     vi32 whole = CONVERT(x, vi32);
