@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
-import os
-import queue
-import subprocess
-import sys
-import tempfile
 import zlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.source import Rendered
+from truefuse.backends.cuda.workers import run_all
 from truefuse.engine.cuda.launch import HIDDEN_PARAMETERS
 from truefuse.engine.plan import KernelCode
 from truefuse.engine.store import Store, content_key
 from truefuse.errors import BuildError, UnsupportedError
 
 _SUPPORTED_TRITON = ("3.6", "3.7", "3.8")
-_MOST_WORKERS = 32
-_KERNELS_PER_WORKER = 3
-"""Starting a worker costs about as much as compiling this many kernels."""
 
 
 @dataclass(frozen=True)
@@ -76,16 +68,15 @@ def _compile_each(kernels: Sequence[Rendered], gpu: Gpu, progress: Callable[[int
     keys = [content_key(kernel.source, gpu.arch, version) for kernel in kernels]
     replies = {key: json.loads(zlib.decompress(blob)) for key in set(keys) if (blob := store.get(key)) is not None}
     missing = {key: kernel for key, kernel in zip(keys, kernels) if key not in replies}
-    if missing:
-        count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, -(-len(missing) // _KERNELS_PER_WORKER))
-        with _Workers(count) as workers:
-            # The longest first, so that none of them is left to run alone at the end.
-            order = sorted(missing, key=lambda key: -len(missing[key].source))
-            jobs = {workers.threads.submit(workers.compile, missing[key], gpu): key for key in order}
-            for done, job in enumerate(as_completed(jobs), 1):
-                replies[jobs[job]] = reply = job.result()
+    # The longest first, so that none of them is left to run alone at the end.
+    order = sorted(missing, key=lambda key: -len(missing[key].source))
+    jobs = [{"source": missing[key].source, "entry": missing[key].entry, "capability": gpu.capability} for key in order]
+    if jobs:
+        with contextlib.closing(run_all(jobs)) as finished:
+            for done, (position, reply) in enumerate(finished, 1):
+                replies[order[position]] = reply
                 if "error" not in reply:
-                    store.put(jobs[job], zlib.compress(json.dumps(reply).encode(), 1))
+                    store.put(order[position], zlib.compress(json.dumps(reply).encode(), 1))
                 progress(done, len(jobs))
     return [_checked(kernel, replies[key], gpu) for kernel, key in zip(kernels, keys)]
 
@@ -116,54 +107,3 @@ def _checked(kernel: Rendered, reply: dict[str, Any], gpu: Gpu) -> Compiled | st
         tuple(maps),
     )
     return Compiled(kernel, code, base64.b64decode(reply["cubin"]))
-
-
-class _Workers:
-    """Leaving the block, by Ctrl-C too, ends every worker and the assembler that it may be running."""
-
-    def __init__(self, count: int) -> None:
-        self.threads = ThreadPoolExecutor(count)
-        self._folder = tempfile.TemporaryDirectory(prefix="truefuse-", ignore_cleanup_errors=True)
-        self._started: list[subprocess.Popen[str]] = []
-        self._idle: queue.SimpleQueue[subprocess.Popen[str]] = queue.SimpleQueue()
-        self._is_closed = False
-
-    def __enter__(self) -> _Workers:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._is_closed = True
-        self.threads.shutdown(wait=False, cancel_futures=True)
-        for _ in range(2):
-            for worker in self._started:
-                if worker.poll() is None:
-                    os.killpg(worker.pid, 9)
-            self.threads.shutdown()
-        for worker in self._started:
-            worker.communicate()
-        self._folder.cleanup()
-
-    def compile(self, kernel: Rendered, gpu: Gpu) -> dict[str, Any]:
-        try:
-            worker = self._idle.get_nowait()
-        except queue.Empty:
-            worker = self._start()
-        assert worker.stdin is not None and worker.stdout is not None
-        print(
-            json.dumps({"source": kernel.source, "entry": kernel.entry, "capability": gpu.capability}),
-            file=worker.stdin,
-            flush=True,
-        )
-        if not (line := worker.stdout.readline()):
-            return {"error": f"the Triton compiler died with status {worker.wait()}"}
-        self._idle.put(worker)
-        return json.loads(line)
-
-    def _start(self) -> subprocess.Popen[str]:
-        if self._is_closed:
-            raise BuildError("the build was interrupted")
-        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), self._folder.name]
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self._started.append(worker := subprocess.Popen(command, text=True, env=environment, process_group=0, **pipes))  # type: ignore[call-overload]
-        return worker
