@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
 from truefuse.ir import DType
 from truefuse.verify.compare import FLOORS, Tolerance, compare
 from truefuse.verify.draws import compare_distributions
+from truefuse.verify.reference import Reference
 
 FLOAT32 = Tolerance(FLOORS[DType.F32])
 
@@ -14,8 +16,20 @@ def normal(seed, count=1000):
     return np.random.default_rng(seed).standard_normal(count).astype(np.float32)
 
 
+class OnTensors(Reference):
+    """Compares floats as PyTorch tensors, as the reference does on a GPU."""
+
+    def widen(self, tensor):
+        return torch.from_numpy(tensor) if tensor.dtype.kind == "f" else tensor
+
+
 def problem(got, want, tolerance=FLOAT32, **extra):
-    return compare("y", np.asarray(got), np.asarray(want), tolerance, **extra).problem
+    found, on_tensors = (
+        compare("y", np.asarray(got), np.asarray(want), tolerance, arrays=arrays, **extra).problem
+        for arrays in (Reference(), OnTensors())
+    )
+    assert found == on_tensors
+    return found
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e20])

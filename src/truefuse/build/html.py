@@ -101,8 +101,9 @@ def _verification(checks: Verification) -> Iterable[_Markup]:
     for attempt in checks.attempts:
         shapes = ", ".join(f"{name}: {shape}" for name, shape in attempt.shapes.items())
         outcome = attempt.outcome + f": {attempt.note}" * bool(attempt.note)
-        measured = [(x.name, x.error, x.allowed, x.source_error) for x in attempt.outputs] or [("", None, None, None)]
-        rows += ((attempt.inputs, shapes, outcome, *figures) for figures in measured)
+        first = attempt.inputs, shapes, outcome
+        rows += ((*first, x.name, x.error, x.allowed, x.source_error) for x in attempt.outputs)
+        rows += [(*first, "", None, None, None)] * (not attempt.outputs)
     yield _table(["Inputs", "Shapes", "Outcome", "Output", "Error", "Allowed", "Source's error"], rows)
     if points := checks.trace or (checks.attempts[0].outputs if checks.attempts else []):
         yield _tag("h3", "Error along the graph")

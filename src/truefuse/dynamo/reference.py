@@ -12,7 +12,7 @@ from torch import fx
 
 from truefuse.dynamo import reference_boundary, reference_case, reference_nodes
 from truefuse.dynamo.boundary import EngineCall
-from truefuse.dynamo.reference_eager import EagerRun, isolated
+from truefuse.dynamo.reference_eager import EagerRun, for_reading, isolated
 from truefuse.engine import Engine
 from truefuse.frontends.aten import Imported, ImportOptions, Weight, source_of
 from truefuse.frontends.aten.meta import TORCH_DTYPES, dtype_of, from_numpy, real_pairs, to_numpy
@@ -84,7 +84,7 @@ class TorchReference(Reference):
         for node, ours, theirs in zip(nodes, found, self._last[1]):
             if problem := reference_boundary.difference(ours, theirs, as_traced, random):
                 source = reference_boundary.to_blame(node, self.module) if isinstance(node, fx.Node) else None
-                return Fault("boundary", problem, source and source_of(source))
+                return Fault("boundary", problem, source_of(source) if source else None)
         return None
 
     def save_case(self, nodes: Collection[str], tensors: Feed, folder: Path) -> Path | None:
@@ -96,7 +96,7 @@ class TorchReference(Reference):
         if not isinstance(tensor, torch.Tensor):
             if not self.dtype(tensor).is_float:
                 return tensor
-            tensor = _as_tensor(np.asarray(tensor))
+            tensor = for_reading(np.asarray(tensor))
         if not tensor.is_floating_point():
             return self.numpy(tensor)
         wide = tensor.to(self.device).to(TORCH_DTYPES[dtype_of(tensor.dtype).wide])
@@ -147,10 +147,3 @@ class TorchReference(Reference):
             elif described.kind == "output":
                 outputs[described.index] = eager.owner(result) if described.steps else result
         return [real_pairs(x) if isinstance(x, torch.Tensor) else x for x in outputs]
-
-
-def _as_tensor(array: np.ndarray) -> torch.Tensor:
-    """A tensor to read, which shares the array's memory where PyTorch allows that."""
-    if array.flags.writeable and array.dtype.isbuiltin == 1 and min(array.strides, default=0) >= 0:
-        return torch.from_numpy(array)
-    return from_numpy(array)

@@ -6,6 +6,7 @@ import operator
 import textwrap
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx
@@ -63,7 +64,7 @@ def save(
                 pending.append(operand)
             elif operand not in chosen:
                 fed.add(operand)
-    graph, copies = fx.Graph(), {}
+    graph, copies = fx.Graph(), dict[fx.Node, Any]()
     inputs, held = [], {}
     for node in (node for node in module.graph.nodes if node in fed):
         traced = traced_value(node)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
@@ -39,6 +40,13 @@ def isolated(device: torch.device, seed: int) -> Iterator[None]:
         finally:
             for generator, state in zip(generators, states):
                 generator.set_state(state)
+
+
+def for_reading(array: np.ndarray) -> torch.Tensor:
+    """A tensor that shares the array's memory, where PyTorch allows that."""
+    if array.flags.writeable and array.dtype.isbuiltin == 1 and min(array.strides, default=0) >= 0:
+        return torch.from_numpy(np.asarray(array))
+    return from_numpy(array)
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -105,7 +113,7 @@ class EagerRun:
             result = fx.node.map_aggregate(result[0], self._widened)
         if getattr(target, "_opname", None) in _UNINITIALISED and isinstance(result, torch.Tensor):
             # Any contents would be right, and engines give zeros.
-            result.untyped_storage().fill_(0)
+            result.fill_(0)
         if self.owners is not None and target is not operator.getitem:
             read = {storage_of(x) for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
             for x in reversed(pytree.tree_leaves(result)):
@@ -125,9 +133,9 @@ class EagerRun:
             self.tap.observe(name, result.clone())
         if name not in self.tap.forced:
             return result
-        forced = from_numpy(self.tap.forced[name]).to(result.device)
+        forced = for_reading(self.tap.forced[name]).to(result.device)
         if forced.shape != result.shape or storage_of(result) in self.read_only:
-            return forced.to(result.dtype)
+            return forced.to(result.dtype, memory_format=torch.contiguous_format, copy=True)
         # Written in place, so that its views follow. A broadcast cannot be written to, and follows its base.
         is_broadcast = any(stride == 0 and size > 1 for stride, size in zip(result.stride(), result.shape))
         return result if is_broadcast else result.copy_(forced)

@@ -131,7 +131,7 @@ class Recomputer:
         if node.op is Op.ARGSORT:
             return None if exact and not self.ties else _undecided_places(node, operands[0], result)
         if node.op in (Op.MATMUL, Op.CONV) and dtype.is_float:
-            return self._contraction(machine, node, *operands, result)
+            return self._contraction(machine, node, operands[0], operands[1], result)
         if node.op is Op.ATTENTION:
             return self._attention(machine, node, *operands)
         if node.op in (Op.REDUCE, Op.SCAN):

@@ -23,7 +23,7 @@ def unrepeatable(graph: Graph, forced: Collection[str]) -> set[Value]:
 
 def _random_values(graph: Graph, stops: Collection[str] | None) -> list[Value]:
     spreading = {value for name, value in zip(graph.input_names, graph.inputs) if name == SEED}
-    found = []
+    found: list[Value] = []
     for node in graph.nodes if spreading else ():
         if not spreading.isdisjoint(node.inputs):
             found += node.outputs
