@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import gc
 import logging
 import math
@@ -100,6 +101,8 @@ class Worker:
         arguments = (theirs, options.device, not options.no_shrink)
         self.process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
         self.process.start()
+        # A group of its own, so that stopping it also stops Triton's compilers or its interpreter.
+        os.setpgid(self.process.pid, 0)
         theirs.close()
 
     def give(self, seed: int) -> None:
@@ -122,7 +125,8 @@ class Worker:
         return None
 
     def stop(self) -> None:
-        self.process.terminate()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.join()
 
 
@@ -178,8 +182,11 @@ def main() -> int:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
-    # As an exit, so that each process ends the ones that it started.
+    # As an exit, so that the workers are stopped and the totals are printed.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    if options.device == "triton":
+        # The interpreter's process imports this module, and with it Triton, before it can set this itself.
+        os.environ["TRITON_INTERPRET"] = "1"
     # The collector would otherwise walk all of PyTorch again and again, in every worker.
     gc.freeze()
     started = time.monotonic()
