@@ -72,6 +72,29 @@ def export_is_right(program, module, tolerance):
     return True
 
 
+def nearer_of_two(module, actual, expected):
+    """Eager rounds some 16-bit operators at each step, so an element may agree with its float32 result instead."""
+    halves = (torch.float16, torch.bfloat16)
+    if not any(x.dtype in halves for x in module.tensors()):
+        return expected
+
+    def nearer(ours, theirs, exact):
+        if not torch.is_tensor(theirs) or theirs.dtype not in halves or not ours.shape == theirs.shape == exact.shape:
+            return theirs
+        is_better = (ours - exact).abs() < (ours - theirs).abs().nan_to_num(torch.inf)
+        return (
+            theirs.copy_(torch.where(is_better, exact, theirs))
+            if is_better.any() and 0 not in theirs.stride()
+            else theirs
+        )
+
+    try:
+        precise = module(*(x.float() if x.dtype in halves else x for x in module.tensors()))
+    except RuntimeError:
+        return expected
+    return pytree.tree_map(nearer, actual, expected, precise)
+
+
 def judge(op, samples, device, tolerance, dynamic):
     """The verdict on some samples together, with the reason."""
     module = Samples(op, samples)
@@ -92,6 +115,8 @@ def judge(op, samples, device, tolerance, dynamic):
             )
         if op.name in ANY_OF_EQUALS and any(x.unique().numel() < x.numel() for x in theirs):
             actual, expected = ([results[0] for results in side] for side in (actual, expected))
+        else:
+            expected = nearer_of_two(module, actual, expected)
         assert_same({"results": actual, "inputs": ours}, {"results": expected, "inputs": theirs}, tolerance, tolerance)
     except UnsupportedError as error:
         is_each = len(samples) == 1 or len(getattr(error, "reasons", ())) == len(samples)
@@ -114,6 +139,10 @@ def check(name, dtype, device, limit, dynamic=False):
     samples = list(op.sample_inputs(place, getattr(torch, dtype)))
     if limit and len(samples) > limit:
         samples = [samples[i * len(samples) // limit] for i in range(limit)]
+    for sample in samples if op.name in ("sort", "argsort") else ():
+        # Eager's default order of equal elements changes with the length and the processor.
+        if not sample.args and sample.input.unique().numel() < sample.input.numel():
+            sample.kwargs["stable"] = True
     run = functools.partial(
         judge,
         op,

@@ -145,6 +145,37 @@ def test_linear_systems(size):
         compiled(torch.ones_like(a), b)
 
 
+@pytest.mark.filterwarnings("ignore:torch.range")
+def test_windows_and_frequencies():
+    kinds = torch.hann_window, torch.hamming_window, torch.blackman_window, torch.bartlett_window, torch.kaiser_window
+
+    def f(x):
+        windows = [kind(length, periodic) for kind in kinds for length, periodic in ((1, True), (6, True), (7, False))]
+        return windows, torch.fft.fftfreq(5, 0.1), torch.fft.fftfreq(4), torch.fft.rfftfreq(5), torch.range(1, 2, 0.5)
+
+    assert_matches_eager(f, (torch.ones(1),))
+
+
+def test_simulated_quantisation():
+    def f(x, scale, zero):
+        levels = (x * 40).to(torch.int8)
+        return (
+            torch.fake_quantize_per_tensor_affine(x, 0.05, 3, -16, 15),
+            torch.fake_quantize_per_tensor_affine(x, scale[:1], zero[:1], -16, 15),
+            torch.fake_quantize_per_channel_affine(x, scale, zero, 0, -16, 15),
+            torch._int_mm(levels, levels.t()),
+        )
+
+    assert_matches_eager(f, (torch.rand(3, 8) * 4 - 2, torch.rand(3) / 9, torch.tensor([-2, 0, 5], dtype=torch.int32)))
+
+
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="older releases have no CPU kernel")
+def test_experts_with_uneven_and_empty_groups():
+    x, weights = torch.randn(20, 8).bfloat16(), torch.randn(4, 8, 16).bfloat16()
+    calls = [(x, weights, torch.tensor(ends, dtype=torch.int32)) for ends in ([1, 7, 13, 20], [0, 0, 20, 20])]
+    assert_matches_eager(torch._grouped_mm, calls[0], more_inputs=calls[1:])
+
+
 def test_backward_operators():
     def f(x, weight):
         geometry = [2, 1], [1, 0], [1, 2]

@@ -171,6 +171,9 @@ class EngineCall(_Call):
         self._stream: Callable[[], int] = (
             functools.partial(torch._C._cuda_getCurrentRawStream, engine.device_index) if on_gpu else int
         )
+        # These allocate on the current device, in a third of the time that `torch.empty_strided` takes.
+        self._quick_empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{self.device.type}")
+        self._current: Callable[[], int | None] = torch._C._cuda_getDevice if on_gpu else type(None)
         as_made = tuple(Result("output", position) for position in range(len(boundary.outputs)))
         self._plain = boundary.results == as_made and all(o.is_dense and not o.on_host for o in boundary.outputs)
 
@@ -204,9 +207,9 @@ class EngineCall(_Call):
             allocate = functools.partial(self._allocate, ready.symbols)
             made = self.engine.executor.run(pointers, ready.shapes, self._stream(), allocate)
         else:
-            made, device = [], self.device
+            made, empty = [], self._quick_empty if self._current() == self.device.index else self._empty
             for shape, strides, dtype in ready.outputs:
-                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                tensor = empty(shape, strides, dtype)
                 made.append(tensor)
                 pointers.append(tensor.data_ptr())
             ready.direct(tuple(pointers), self._stream())
@@ -214,6 +217,8 @@ class EngineCall(_Call):
 
     def _prepare(self, arguments: Sequence[Any], key: tuple[Any, ...] | None) -> _Ready:
         shapes, symbols = self._check(arguments)
+        if self.device.type == "cuda":
+            torch.cuda.init()
         direct = self.engine.executor.direct(shapes)
         outputs = tuple(
             (dense.shape, self._strides(position, dense, symbols), TORCH_DTYPES[dense.dtype])
@@ -238,8 +243,11 @@ class EngineCall(_Call):
 
     def _allocate(self, symbols: Mapping[Var, int], position: int, dense: Dense) -> tuple[torch.Tensor, int]:
         strides, dtype = self._strides(position, dense, symbols), TORCH_DTYPES[dense.dtype]
-        tensor = torch.empty_strided(dense.shape, strides, dtype=dtype, device=self.device)
+        tensor = self._empty(dense.shape, strides, dtype)
         return tensor, tensor.data_ptr()
+
+    def _empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
 
 class InterpreterCall(_Call):

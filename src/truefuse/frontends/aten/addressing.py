@@ -57,6 +57,11 @@ def _resize(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Any:
     return ops.view(owner.in_memory_order()(owner.value), shape, lambda *i: [start + sym.offset(i, steps)], fill=0)
 
 
+def _resized_copy(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Value:
+    result = _resize(dispatcher, bound, meta)
+    return result.value if isinstance(result, Tensor) else result
+
+
 def _as_strided_scatter(dispatcher: Dispatcher, bound: Bound, meta: Meta) -> Value:
     base, source, *geometry = bound.values()
     dispatcher.operand(base)
@@ -89,6 +94,7 @@ SPECIAL: dict[str, Callable[[Dispatcher, Bound, Any], Any]] = {
     "aten.as_strided_scatter.default": _as_strided_scatter,
     "prims.as_strided_scatter.default": _as_strided_scatter,
     "aten.resize_.default": _resize,
+    "aten.resize.default": _resized_copy,
     "aten.resize_as_.default": _resize,
     "aten._assert_scalar.default": _assert_scalar,
     "aten.sym_stride.int": _as_traced,

@@ -37,7 +37,7 @@ def full(*arguments: Any, call: Call, **_options: Any) -> Value:
     return _filled(arguments[-1], call)
 
 
-@converts("arange")
+@converts("arange", "range")
 def arange(*arguments: Any, call: Call, dtype: DType | None = None) -> Value:
     start, step = arguments[0] if len(arguments) > 1 else 0, arguments[2] if len(arguments) > 2 else 1
     return iota(None, start=start, step=step, call=call)

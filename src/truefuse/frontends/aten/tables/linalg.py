@@ -1,10 +1,13 @@
-"""Determinants, inverses and linear systems."""
+"""Determinants, inverses, linear systems and grouped products."""
 
 from __future__ import annotations
 
 from truefuse import ops
+from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.registry import converts
-from truefuse.ir import DType, Value
+from truefuse.ir import DType, Value, sym
+
+_TALLEST_TILE = 128
 
 converts("linalg_det", "det")(ops.det)
 
@@ -65,3 +68,32 @@ def inverse(x: Value) -> Value:
 @converts("_linalg_check_errors")
 def check_errors(info: Value, name: str, *, is_matrix: bool) -> None:
     ops.check(ops.equal(info, 0), f"{name} failed on a matrix")
+
+
+@converts("_grouped_mm")
+def grouped_matmul(x: Value, weights: Value, ends: Value | None, bias: Value | None, dtype: DType | None) -> Value:
+    """Multiplies each run of rows by its own matrix, as a mixture of experts does. Rows after the last run give zeros.
+
+    The runs are cut into tiles of one height. There is a bound on how many, so the host need not read `ends`.
+    """
+    if weights.ndim != 3 or bias is not None:
+        raise UnsupportedError("only groups of rows with a matrix each, and no bias, are supported")
+    if ends is None:
+        return ops.cast(ops.matmul_wide(x, weights), dtype or x.dtype)
+    (rows, width), groups = x.shape, weights.shape[0]
+    height = min(max(sym.hint(rows) // sym.hint(groups), 1), _TALLEST_TILE)
+    stops = ops.cast(ends, DType.I64)
+    starts = ops.view(stops, stops.shape, lambda i: [i - 1], fill=0)
+    tiles = (stops - starts + (height - 1)) / height
+    tile_stops = ops.cumsum(tiles, 0)
+    # How far each group's rows move when every group starts on a tile of its own.
+    shifts = (tile_stops - tiles) * height - starts
+    count = (rows + groups * (height - 1)) // height
+    group = ops.expand_dims(ops.searchsorted(tile_stops, ops.arange(count), right=True), (1, 2))
+    sources = ops.iota((count, height, 1), lambda tile, row, _: tile * height + row) - ops.gather(shifts, [group], 0)
+    left = ops.gather(x, [sources, ops.arange(width)], 0)
+    right = ops.gather(weights, [group, *(ops.positions(weights.shape[1:], axis) for axis in (0, 1))], 0)
+    products = ops.reshape(ops.matmul_wide(left, right), (count * height, weights.shape[2]))
+    row = ops.positions((rows, 1), 0)
+    places = row + ops.gather(shifts, [ops.searchsorted(stops, row, right=True)], 2**40)
+    return ops.cast(ops.gather(products, [places, ops.arange(weights.shape[2])], 0), dtype or x.dtype)

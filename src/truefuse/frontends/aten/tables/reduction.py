@@ -63,12 +63,12 @@ def aminmax(x: Value, *, dim: Dims, keepdim: bool) -> tuple[Value, Value]:
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
-@converts("any")
+@converts("any", "_is_any_true")
 def any_of(x: Value, dims: Dims = None, keepdim: bool = False, *, call: Call) -> Value:
     return ops.cast(ops.any(x, dims if x.ndim else None, keepdim), call.dtype())
 
 
-@converts("all")
+@converts("all", "_is_all_true")
 def all_of(x: Value, dims: Dims = None, keepdim: bool = False, *, call: Call) -> Value:
     return ops.cast(ops.all(x, dims if x.ndim else None, keepdim), call.dtype())
 
@@ -169,7 +169,7 @@ def cummin(x: Value, dim: int) -> tuple[Value, Value]:
     return _running_extreme(x, dim, "min")
 
 
-@converts("logcumsumexp")
+@converts("logcumsumexp", "_logcumsumexp")
 def logcumsumexp(x: Value, dim: int) -> Value:
     return ops.logcumsumexp(x, dim) if x.ndim else x
 
