@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from truefuse import ops
+from truefuse.backends.cuda.sorting import select_in_chunks
 from truefuse.ir import DType, Graph, Node, Op, Size, Value, primitives, sym
 from truefuse.ir.graph import emit
 from truefuse.ops.shape import replaced
@@ -11,8 +12,6 @@ from truefuse.passes.attention import WIDEST_HEAD, expand_attention
 from truefuse.passes.rewrite import Facts, rewrite, rule
 
 _VECTOR_BYTES = 16
-_SORTED_BY_RANK = 16384
-_SORTED_CHUNK = 1024
 
 
 def prepare(graph: Graph) -> Graph:
@@ -43,58 +42,6 @@ def widen_combining_scatter(node: Node, facts: Facts) -> Value | None:
         return None
     wide = DType.F32 if x.dtype.is_float else DType.I32
     return ops.cast(primitives.scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), node["combine"]), x.dtype)
-
-
-@rule(Op.ARGSORT)
-def select_in_chunks(node: Node, facts: Facts) -> Value | None:
-    """Ranking is quadratic, so a long row is ranked in chunks, which are then merged."""
-    (x,), axis, descending = node.inputs, node["axis"], node["descending"]
-    length, count = x.shape[axis], node.output.shape[axis]
-    longest = sym.bounds(length)[1]
-    if sym.hint(length) <= _SORTED_BY_RANK or longest >= 2**30:
-        return None
-    # Padding comes last in its row and sorts last, so being stable keeps it behind every real element.
-    fill = x.dtype.lowest if descending else float("nan") if x.dtype.is_float else x.dtype.highest
-    rows = ops.moveaxis(x, axis, -1)
-    chunks = 1 << (-(-int(longest) // _SORTED_CHUNK) - 1).bit_length()
-    lead = rows.shape[:-1]
-    keys = primitives.view(
-        rows, (*lead, chunks, _SORTED_CHUNK), lambda *i: (*i[:-2], i[-2] * _SORTED_CHUNK + i[-1]), fill
-    )
-    most = int(min(sym.bounds(count)[1], chunks * _SORTED_CHUNK))
-    order = primitives.argsort(keys, keys.ndim - 1, descending, min(most, _SORTED_CHUNK))
-    keys, order = _along_rows(keys, order), order + ops.positions(order.shape, -2) * _SORTED_CHUNK
-    while keys.shape[-2] != 1:
-        keys, order = _merge_pairs(keys, order, descending, most)
-    return ops.moveaxis(ops.narrow(ops.squeeze(order, -2), -1, 0, count), -1, axis)
-
-
-def _along_rows(x: Value, at: Value) -> Value:
-    return primitives.gather(x, [*(ops.positions(at.shape, axis) for axis in range(x.ndim - 1)), at])
-
-
-def _merge_pairs(keys: Value, order: Value, descending: bool, most: int) -> tuple[Value, Value]:
-    """Merges neighbouring sorted runs: an element's new place is its own plus the count of those ahead in the other run."""
-    shape, run = keys.shape, sym.hint(keys.shape[-1])
-    others = primitives.view(keys, shape, lambda *i: replaced(i, keys.ndim - 2, i[-2] + 1 - 2 * (i[-2] % 2)))
-    is_second = ops.cast(ops.iota(shape, lambda *i: i[-2] % 2), DType.BOOL)
-
-    def precedes(a: Value, b: Value) -> Value:
-        low, high = (b, a) if descending else (a, b)
-        return (low < high) | (ops.isnan(high) & ~ops.isnan(low))
-
-    ahead = ops.full(shape, 0, DType.I32)
-    for bit in reversed(range(run.bit_length())):
-        trial = ahead + (1 << bit)
-        other = _along_rows(others, trial - 1)
-        ahead = ops.where(
-            (trial <= run) & ops.where(is_second, ~precedes(keys, other), precedes(other, keys)), trial, ahead
-        )
-    places = [*(ops.positions(shape, axis) for axis in range(keys.ndim - 2)), ops.iota(shape, lambda *i: i[-2] // 2)]
-    places.append(ahead + ops.cast(ops.positions(shape, -1), DType.I32))
-    merged = (*shape[:-2], shape[-2] // 2, min(2 * run, most))
-    keys, order = (primitives.scatter(ops.zeros(merged, x.dtype), places, x) for x in (keys, order))
-    return keys, order
 
 
 @rule(Op.CONV)

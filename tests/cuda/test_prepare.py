@@ -1,0 +1,61 @@
+"""The GPU's own rewrites must not change what a graph computes."""
+
+import numpy as np
+import pytest
+
+from tests.cuda.programs import F16, F32, I32, Maker
+from truefuse import ops
+from truefuse.backends.cuda.prepare import prepare
+from truefuse.ir import DType, Op, Tracer, interpret, primitives, sym, validate
+
+
+def prepared(build):
+    with Tracer() as tracer:
+        outputs = build(maker := Maker(tracer))
+    graph = tracer.finish(outputs)
+    validate(rewritten := prepare(graph))
+    assert rewritten is not graph
+    results = (interpret(each, maker.inputs, maker.parameters) for each in (rewritten, graph))
+    for got, want in zip(*results, strict=True):
+        np.testing.assert_allclose(
+            got.astype(float), want.astype(float), rtol=1e-3 * (got.dtype.kind == "f"), atol=1e-3
+        )
+    return rewritten
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("count", [7, 1500, None])
+@pytest.mark.parametrize("length", [5000, sym.symbol("length", 2000, 9000, 5000)], ids=str)
+@pytest.mark.parametrize("dtype", [F32, DType.U8], ids=str)
+def test_long_sorts_stay_stable(dtype, length, count, descending):
+    def build(m):
+        keys = m.draw(dtype, (length, 2)).round()
+        if dtype.is_float:
+            keys[::97], keys[5::89] = np.nan, -np.inf
+        return [primitives.argsort(m.given(keys, (length, 2)), 0, descending, count)]
+
+    sorts = [node for node in prepared(build).nodes if node.op is Op.ARGSORT]
+    assert all(node.inputs[0].shape[node["axis"]] <= 4096 for node in sorts)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(3, 7, 2), (3, 4, 4), (1, 3, 1), (2, 7, 1), (21, 3, 1)])
+def test_convolutions_get_whole_vectors_of_channels(dtype, channels, taps, stride):
+    def build(m):
+        image = m.draw(dtype, (2, channels, 9, 14))
+        image[0, 0, 4, 7] = np.inf  # must reach only the outputs whose window holds it
+        return [m.conv(m.given(image, (2, channels, 9, sym.symbol("width", 8, 99, 14))), 5, taps, stride)]
+
+    (conv,) = (node for node in prepared(build).nodes if node.op is Op.CONV)
+    assert conv.inputs[0].shape[1] * dtype.itemsize % 16 == 0
+
+
+def test_what_no_template_takes_is_composed():
+    def build(m):
+        q, at = m.input(DType.F64, 2, 5, 8), m.given(np.array([0, 0, 2], I32.numpy))
+        summed = ops.scatter(m.input(F16, 3), [at], m.input(F16, 3), "add")
+        return [ops.attention(q, q, q, m.input(DType.BOOL, 5, 5), causal=True), summed]
+
+    nodes = prepared(build).nodes
+    assert all(node.op is not Op.ATTENTION for node in nodes)
+    assert [node.output.dtype for node in nodes if node.op is Op.SCATTER] == [F32]
