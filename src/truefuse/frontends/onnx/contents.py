@@ -98,7 +98,9 @@ class Contents:
         if not is_small(value) or not value.node.inputs or (found := self.of(value)) is None:
             return value
         if found.dtype != object:
-            literal = ops.constant(np.array(found), value.dtype)
+            # Rules can see through a tensor of one number, such as a mask that hides nothing.
+            is_uniform = found.size and found.tobytes() == found.flat[:1].tobytes() * found.size
+            literal = ops.full(value.shape, found.item(0), value.dtype) if is_uniform else ops.constant(found.copy())
         elif value.dtype in _SIZE_TYPES and all(map(_is_size, found.flat)):
             literal = from_sizes(found, value.dtype)
         else:

@@ -18,7 +18,7 @@ from truefuse.frontends.onnx import limits, schemas, walk
 from truefuse.frontends.onnx.contents import SYMBOLIC_LIMIT, Contents, Unknown, is_small
 from truefuse.frontends.onnx.context import FAR, Body, Context, NotStatic
 from truefuse.frontends.onnx.model import Model
-from truefuse.frontends.onnx.registry import CONVERTERS
+from truefuse.frontends.onnx.registry import CONVERTERS, MICROSOFT
 from truefuse.frontends.onnx.schemas import find_schema, is_function
 from truefuse.frontends.onnx.types import Narrow, held, holder, typed
 from truefuse.ir import SEED, DType, Node, Op, Size, Source, Tracer, Value, Var, coming_from, sym
@@ -239,9 +239,10 @@ class Importer:
         attributes = {a.name: scope.attributes[a.ref_attr_name] if a.ref_attr_name else (a, scope) for a in given}
         if function := self._functions.get((domain, node.op_type, node.overload)):
             return self._call(function, scope, inputs, attributes, scope.caller)
-        if domain not in scope.opsets:
+        # ONNX Runtime reads its own operators without an import, and so its optimisers do not always write one.
+        if domain not in scope.opsets and domain != MICROSOFT:
             raise UnsupportedError(f"the model imports no opset for the domain {domain!r}")
-        opset, written = scope.opsets[domain], _protos(attributes)
+        opset, written = scope.opsets.get(domain, 1), _protos(attributes)
         schema = find_schema(domain, node.op_type, opset)
         while inputs and inputs[-1] is None:
             inputs.pop()
