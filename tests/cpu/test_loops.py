@@ -106,7 +106,22 @@ def test_colliding_scatters_keep_their_order():
     def scatters(x, index, updates):
         return [primitives.scatter(x, [index], updates, combine) for combine in ("set", "add", "max")]
 
+    def rows(x, index, updates):
+        at = [ops.reshape(index, (-1, 1)), ops.positions(updates.shape, 1)]
+        return [primitives.scatter(x, at, updates, combine) for combine in ("set", "add")]
+
     check(scatters, [normal(37), index, normal(5000)], tolerance=0)
+    check(rows, [normal(37, 21), index, normal(5000, 21)], tolerance=0)
+
+
+@each_isa
+def test_transposing_a_square_at_a_time(arch):
+    def crossed(x, y, halves):
+        return [ops.swapaxes(x, 1, 2) * y + ops.cast(ops.swapaxes(halves, 1, 2), DType.F32)]
+
+    check(
+        crossed, [normal(2, 67, 45), normal(2, 45, 67), normal(2, 67, 45, dtype=np.float16)], arch=arch, uses="transp"
+    )
 
 
 @pytest.mark.parametrize("length", [5, 100, 1500])

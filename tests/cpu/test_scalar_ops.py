@@ -96,7 +96,7 @@ def test_vector_functions_are_within_their_stated_error(arch):
     x = np.concatenate(
         [everywhere, np.linspace(-5, 5, 200_001, dtype=np.float32), np.linspace(-110, 130, 50_001, dtype=np.float32)]
     )
-    names = ["exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf"]
+    names = ["exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos"]
     engine = build(trace(lambda x: [primitives.elementwise(name, x) for name in names], [x])[0], arch=arch)
     for name, got in zip(names, run(engine, [x])):
         assert f"v{name}_f32" in engine.source
@@ -107,3 +107,17 @@ def test_vector_functions_are_within_their_stated_error(arch):
         np.testing.assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
         error = np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))
         assert error.max() <= 2.5, (name, error.max(), x[finite][error.argmax()])
+
+
+@each_isa
+def test_vector_powers_are_within_their_stated_error(arch):
+    generator = np.random.default_rng(0)
+    x = np.exp(np.concatenate([generator.uniform(-103, 88, 50_000), generator.uniform(-1, 1, 50_000)])).astype("f")
+    x[::7], y = 0, generator.uniform(-4, 4, x.size).astype("f")
+    y[::7] = abs(y[::7])
+    (got,) = run(build(trace(lambda x, y: primitives.elementwise("pow", x, y), [x, y])[0], arch=arch), [x, y])
+    with np.errstate(all="ignore"):
+        exact = x.astype(np.float64) ** y
+        rounded = exact.astype(np.float32)
+        error = np.where(got == rounded, 0, np.abs(got - exact) / np.spacing(rounded))
+    assert error.max() <= 5

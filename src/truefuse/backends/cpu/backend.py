@@ -15,7 +15,6 @@ from truefuse.engine.plan import KernelCode, Target
 from truefuse.errors import UnsupportedError
 from truefuse.ir import Graph, Source, sym
 from truefuse.ir.scalar import COMBINERS
-from truefuse.passes.rewrite import rewrite
 from truefuse.schedule.kernel import Attention, Contraction, Kernel, Loops, Ordered
 from truefuse.schedule.task import Buffer, Task
 
@@ -48,7 +47,7 @@ class CpuBackend:
         return 128
 
     def prepare(self, graph: Graph) -> Graph:
-        return rewrite(graph, [prepare.pad_thin_image])
+        return prepare.prepare(graph, self.isa.lanes)
 
     def generate(self, tasks: Sequence[Task], options: Options) -> Generated:
         rendered: dict[Kernel, Function] = {}

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from truefuse.backends.cpu import lanes, restructure, sampling
+from truefuse.backends.cpu import lanes, restructure, sampling, transposing
 from truefuse.backends.cpu.function import Function
+from truefuse.backends.cpu.packing import position
 from truefuse.backends.cpu.vectors import VectorWriter, parts
 from truefuse.backends.cpu.writer import Writer
 from truefuse.engine.isa import Isa
-from truefuse.ir import Size, Var, sym
-from truefuse.schedule.body import Fold, Load, Scalar
+from truefuse.ir import Size, Var, scalar, sym
+from truefuse.schedule import body
+from truefuse.schedule.body import Arg, Fold, Load, Rewriter, Scalar
 from truefuse.schedule.kernel import Loops, Store, Vars, extent, typical_step
 
 _PIECE_COST = 4000
 """About a microsecond: long enough to hide finding the piece, and short enough to keep the threads level."""
 
+_LONGEST_KEPT_ROW = 1 << 16
 _LINE = 64
 _STREAMS = 16
 """How many interleaved runs through memory the hardware's prefetcher follows."""
@@ -42,8 +45,10 @@ def plain(kernel: Loops) -> Function:
 
 
 def vectorised(kernel: Loops, isa: Isa) -> Function:
-    if kernel.collides or any(store.combine != "set" for store in kernel.stores):
-        return plain(kernel)
+    if kernel.collides:
+        return _in_order(kernel, isa)
+    if crossing := transposing.crossing(kernel, isa.lanes):
+        return transposing.render(kernel, isa, crossing)
     if image := sampling.planar_image(kernel):
         return _from_copy(kernel, isa, image)
     writer, regions, total = VectorWriter(kernel, isa), restructure.regions(kernel), list[Size]()
@@ -56,6 +61,18 @@ def vectorised(kernel: Loops, isa: Isa) -> Function:
             _point(writer, chosen)
         total.append(pieces)
     return Function.of("loops", kernel, writer, sym.total(total))
+
+
+def _in_order(kernel: Loops, isa: Isa) -> Function:
+    """One thread keeps the order of stores that may collide. Those of one vector cannot, if they are adjacent."""
+    if kernel.inner or not kernel.outer or len(kernel.stores) > 1:
+        return plain(kernel)
+    if sym.coefficient_of(kernel.stores[0].offset, last := kernel.outer[-1]) != 1:
+        return plain(kernel)
+    writer = VectorWriter(kernel, isa)
+    with writer.loops(kernel.outer[:-1]):
+        writer.stores(kernel.stores, [last])
+    return Function.of("loops", kernel, writer, 1)
 
 
 def _from_copy(kernel: Loops, isa: Isa, image: sampling.Image) -> Function:
@@ -76,14 +93,39 @@ def _from_copy(kernel: Loops, isa: Isa, image: sampling.Image) -> Function:
 def _point(writer: Writer, kernel: Loops) -> None:
     """Everything that happens at one point of the outer loops."""
     rows = [store for store in kernel.stores if not store.vars.isdisjoint(kernel.inner)]
+    kept: dict[Scalar, Scalar] = {}
     for node in kernel.nodes:
         if isinstance(node, Fold) and node.over == kernel.inner:
+            if writer.is_scalar(node) and _is_worth_keeping(node, rows):
+                row = Load(writer.reserve("row", node.dtype, extent(node.over)), position(node.over), body.TRUE)
+                writer.fold_beside(node, Store(row.arg, row.offset, node.body))
+                kept[node.body] = row
             writer.value(node)
     for store in kernel.stores:
         if store not in rows:
             writer.store(store)
     if rows:
-        writer.stores(rows, kernel.inner)
+        with writer.barrier() if kept else nullcontext():
+            writer.stores([store.rewritten(_Keeping(kept)) for store in rows], kernel.inner)
+
+
+def _is_worth_keeping(fold: Fold, stores: Sequence[Store]) -> bool:
+    """Whether the stores need a fold's terms again, as a softmax's do, and would do better to read them back."""
+    dear = lanes.operations(fold.body) >= scalar.TRANSCENDENTAL and fold.body.vars.issuperset(fold.over)
+    if not dear or sym.hint(extent(fold.over)) > _LONGEST_KEPT_ROW:
+        return False
+    without = _Keeping({fold.body: Load(Arg(-1, fold.dtype, 1), 0, body.TRUE)})
+    return any(without(store.value) is not store.value for store in stores)
+
+
+class _Keeping(Rewriter):
+    """Replaces nodes, other than inside the folds that computed them."""
+
+    def __init__(self, kept: dict[Scalar, Scalar]) -> None:
+        super().__init__(visit=(lambda x: kept.get(x, x)) if kept else None)
+
+    def __call__(self, x: Scalar) -> Scalar:
+        return x if isinstance(x, Fold) else super().__call__(x)
 
 
 def best_nest(kernel: Loops, width: int) -> Nest:

@@ -18,7 +18,7 @@ from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Indirect, Load
-from truefuse.schedule.kernel import Contraction, Store, Vars, extent, merged
+from truefuse.schedule.kernel import Contraction, Store, Vars, extent, merged, typical_step
 
 _LONGEST_CHUNK = 768
 """Steps of k between visits to the sums. It keeps a panel in the second-level cache, and bounds the rounding error."""
@@ -246,7 +246,15 @@ class _Product:
         return writer.pointers[copy]
 
     def _store(self, stores: list[Store], first: Size, count: Size, left: Var, width: Size) -> None:
-        writer = self.writer
-        with writer.loop(self.row, first, first + count), writer.vector_loop(self.column, left, left + width):
+        writer, row, column = self.writer, self.row, self.column
+        if all(typical_step(store.offset, row) == 1 < typical_step(store.offset, column) for store in stores):
+            # The output is transposed. Gathering from the sums is far cheaper than scattering to it.
+            writer.bind(size := sym.symbol("rows in group", 1, 2 * self.tile.rows), writer.named(count))
+            down = sym.loop_var("down", size)
+            with writer.loop(column, left, left + width), writer.vector_loop(down):
+                for store in stores:
+                    writer.store(store.rewritten(body.Rewriter({row: first + down})))
+            return
+        with writer.loop(row, first, first + count), writer.vector_loop(column, left, left + width):
             for store in stores:
                 writer.store(store)

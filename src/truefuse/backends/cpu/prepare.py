@@ -3,12 +3,33 @@
 from __future__ import annotations
 
 from truefuse import ops
-from truefuse.ir import Node, Op, Value, primitives, sym
+from truefuse.ir import DType, Graph, Node, Op, Value, primitives, sym
 from truefuse.ir.graph import emit
-from truefuse.passes.rewrite import Facts, rule
+from truefuse.passes.rewrite import Facts, Rule, rewrite, rule
 
 _THIN = 8
 _LEAST_OUTPUTS = 1 << 14
+
+
+def prepare(graph: Graph, lanes: int) -> Graph:
+    def merge_narrow_groups(node: Node, facts: Facts) -> Value | None:
+        return _with_wider_groups(node, facts, lanes)
+
+    return rewrite(graph, [Rule(Op.CONV, merge_narrow_groups), pad_thin_image])
+
+
+def _with_wider_groups(node: Node, facts: Facts, lanes: int) -> Value | None:
+    """Joins groups until their filters fill a vector. The zeros between them take lanes that were idle anyway."""
+    (x, weight), groups = node.inputs, node["groups"]
+    if groups == 1 or x.dtype.wide is not DType.F32 or not facts.is_constant(weight) or weight.shape[1] == 1:
+        return None
+    filters, channels = sym.hint(weight.shape[0]) // groups, sym.hint(weight.shape[1])
+    joined = max(count for count in range(1, max(lanes // filters, 1) + 1) if groups % count == 0)
+    if joined == 1 or sym.hint(node.output.size) < _LEAST_OUTPUTS:
+        return None
+    shape = (weight.shape[0], joined * channels, *weight.shape[2:])
+    spread = primitives.view(weight, shape, lambda o, c, *taps: (o, c - o // filters % joined * channels, *taps), 0)
+    return primitives.conv(x, spread, node["stride"], node["padding"], node["dilation"], groups // joined)
 
 
 @rule(Op.CONV)

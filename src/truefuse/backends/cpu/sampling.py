@@ -13,6 +13,7 @@ from truefuse.backends.cpu.packing import position
 from truefuse.backends.cpu.vectors import VectorWriter
 from truefuse.backends.cpu.writer import Routine
 from truefuse.ir import DType, Size, Var, sym
+from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Indirect, Load, Rewriter, Scalar
 from truefuse.schedule.kernel import Loops, Vars, extent
 from truefuse.schedule.loops import with_loops
@@ -45,7 +46,9 @@ def planar_image(kernel: Loops) -> Image | None:
     if not loads or kernel.inner or len(kernel.nodes) > _MOST_NODES or loads[0].arg.dtype is not DType.F32:
         return None
     direct = _direct_part(loads[0].offset)
-    if any((load.arg, _direct_part(load.offset)) != (loads[0].arg, direct) or load.mask.children for load in loads):
+    if any(
+        (load.arg, _direct_part(load.offset)) != (loads[0].arg, direct) or load.mask is not body.TRUE for load in loads
+    ):
         return None
     for channel in kernel.outer:
         step, count = sym.coefficient_of(direct, channel), channel.extent

@@ -146,18 +146,26 @@ def pack_panel(writer: VectorWriter, tile: Tile, start: Store, k: Vars, n: Var, 
         with writer.loops(k), writer.vector_loop(n, left, left + width):
             writer.store(Store(start.arg, start.offset + position(k) * tile.columns + n - left, element))
         return
-    square = writer.reserve("square", DType.F32, tile.lanes**2)
-    corner, along = sym.loop_var("corner", n.extent), k[-1]
-    with writer.loop(corner, left, left + width, tile.lanes), writer.loops(k[:-1]), writer.vector_loop(along):
-        first = writer.variable("first", writer.index(along), along.extent)
-        if sym.mod(n.extent, tile.lanes) != 0 or sym.mod(along.extent, tile.lanes) != 0:
-            writer.line(f"__builtin_memset({writer.pointers[square]}, 0, {4 * tile.lanes**2});")
-        with writer.loop(n, corner, sym.minimum(corner + tile.lanes, n.extent)):
-            writer.store(Store(square, (n - corner) * tile.lanes + along - first, element))
-        rows = writer.address(start.arg, start.offset + position(k) * tile.columns + corner - left)
-        writer.line(
-            f"tf_transpose({writer.pointers[square]}, {writer.index(along.extent - along)}, {rows}, {tile.columns});"
-        )
+    corner, top = sym.loop_var("corner", n.extent), sym.loop_var("top", k[-1].extent)
+    with writer.loop(corner, left, left + width, tile.lanes), writer.loops(k[:-1]), writer.loop(top, step=tile.lanes):
+        rows = writer.address(start.arg, start.offset + position((*k[:-1], top)) * tile.columns + corner - left)
+        transpose(writer, element, (n, corner), (k[-1], top), rows, tile.columns)
+
+
+def transpose(
+    writer: VectorWriter, element: Scalar, across: tuple[Var, Var], down: tuple[Var, Var], rows: str, step: int
+) -> None:
+    """Writes a square of `element`, which is read in vectors that run `down`, as `rows` that run `across`.
+
+    Each direction is a variable and its first value.
+    """
+    (column, left), (row, top), side = across, down, writer.width
+    square = writer.reserve("square", DType.F32, side**2)
+    if sym.mod(column.extent, side) != 0:
+        writer.line(f"__builtin_memset({writer.pointers[square]}, 0, {4 * side**2});")
+    with writer.one_vector(row, top), writer.loop(column, left, sym.minimum(left + side, column.extent)):
+        writer.store(Store(square, (column - left) * side + row - top, element))
+    writer.line(f"tf_transpose({writer.pointers[square]}, {writer.index(row.extent - top)}, {rows}, {step});")
     writer.links.add(Routine("transpose.c"))
 
 

@@ -50,6 +50,13 @@ class VectorWriter(Writer):
             self.spread(var)
             yield
 
+    @contextmanager
+    def one_vector(self, var: Var, first: Size) -> Iterator[None]:
+        with self.block():
+            self.bind(var, self.named(first))
+            self.spread(var)
+            yield
+
     def spread(self, var: Var) -> None:
         """Makes `var`, which the current block binds to a multiple of the width, run along the lanes."""
         self.blocks[-1].along = var
@@ -79,10 +86,13 @@ class VectorWriter(Writer):
             variables = variables.difference(block.variables)
         return None
 
+    def is_scalar(self, node: Scalar) -> bool:
+        return not self._lanes_of(node.vars)
+
     def vector(self, node: Scalar, dtype: DType | None = None) -> str:
         """`node` in every lane. `dtype` chooses between the two ways to hold an int64."""
         dtype, name = dtype or held_as(node), self.value(node)
-        if not self._lanes_of(node.vars):
+        if self.is_scalar(node):
             return f"vsplat_{ctype(dtype)}({name})"
         return name if held_as(node) is dtype else f"CONVERT({name}, v{dtype})"
 
@@ -192,7 +202,10 @@ class VectorWriter(Writer):
         block = self._lanes_of(store.vars)
         if block is None or block.along is None or store.mask is body.FALSE:
             return super().store(store)
-        assert store.combine == "set"
+        if store.combine != "set":
+            with self.barrier():
+                combined = body.apply(store.combine, Load(store.arg, store.offset, store.mask), store.value)
+                return self.store(Store(store.arg, store.offset, combined, store.mask))
         dtype, (shared, each) = store.arg.dtype, self._masks(store.mask, block)
         kind = _stored_as(dtype)
         value = self.vector(store.value, dtype.wide)

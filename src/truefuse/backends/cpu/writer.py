@@ -274,6 +274,10 @@ class Writer:
         """Makes `fold` known, from a loop that also makes `store`."""
         self.blocks[-1].known[fold] = self.folds([fold], [store])[0]
 
+    def is_scalar(self, node: Scalar) -> bool:
+        """Whether `node` has one value here, rather than one for each lane."""
+        return True
+
     def accumulator(self, combine: str, dtype: DType, terms: float) -> str:
         kept = DType.F64 if dtype is DType.F32 and combine == "add" and terms > SHORT_SUM else dtype
         return self.define(ctype(kept), syntax.literal(scalar.identity(combine, dtype), dtype), combine)

@@ -116,4 +116,31 @@ INLINE vf32 vlog1p_f32(vf32 x) {
     return vwhere_f32(veq_f32(x, V(0)), x, result);
 }
 
+/* sin(x + turns * π/2). Reducing x takes fused products and a modest size, and the C library does the rest. */
+INLINE vf32 turned_sin(vf32 x, int turns) {
+    if (!FUSES || !vall(vlt_f32(vabs_f32(x), V(1e5f))))
+        return BY_LANE(turns ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]));
+    vf32 shifted = vfma(x, V(0.636619772f), V(ROUNDER)), n = shifted - ROUNDER;
+    vf32 r = vfma(n, V(0x1.ee59dap-50f), vfma(n, V(0x1.777a5cp-25f), vfma(n, V(-0x1.921fb6p0f), x))), square = r * r;
+    vf32 sine = vfma(POLYNOMIAL(square, -0.00019505533f, 0.008332093f, -0.16666654f) * square, r, r);
+    vf32 cosine = POLYNOMIAL(square, 2.4425914e-05f, -0.0013887262f, 0.041666646f, -0.5f, 1);
+    vi32 quadrant = (vi32)shifted + turns;
+    vf32 result = (vf32)((vi32)vwhere_f32(vmask(quadrant << 31 >> 31), cosine, sine) ^ (quadrant & 2) << 30);
+    return turns ? result : vwhere_f32(veq_f32(x, V(0)), x, result);
+}
+
+INLINE vf32 vsin_f32(vf32 x) { return turned_sin(x, 0); }
+INLINE vf32 vcos_f32(vf32 x) { return turned_sin(x, 1); }
+
+/* Within 5 units in the last place. The error grows with y, so large powers and special cases go to the C library. */
+INLINE vf32 vpow_f32(vf32 x, vf32 y) {
+    vboolean vanishes = veq_i32((vi32)x, (vi32){0}) & vlt_f32(V(0), y);
+    vboolean usual = vlt_f32(V(0), x) & vlt_f32(x, V(INFINITY)) & vle_f32(vabs_f32(y), V(4));
+    if (!FUSES || !vall(usual | vanishes)) return BY_LANE(__builtin_powf(x[lane], y[lane]));
+    vf32 exponent, rest = log_parts(vwhere_f32(vanishes, V(1), x), &exponent) * 1.44269504f;
+    vf32 n = vround_f32(y * (exponent + rest)), fraction = vfma(y, rest, vfma(y, exponent, -n));
+    vf32 result = scaled(small_expm1(fraction * 0.693147181f) + 1, vabove(V(-200), vbelow(V(200), n)) + ROUNDER);
+    return vwhere_f32(vanishes, V(0), result);
+}
+
 #undef V

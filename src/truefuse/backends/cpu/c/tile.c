@@ -50,12 +50,12 @@ INLINE void tile(int count, const product *p, const f32 *const *rows, f32 *c, pr
         }
     }
     done->soon = soon;
-    i64 c_step = p->c_step;
-    if (p->accumulate)
-        UNROLLED for (int i = 0; i < count; i++)
-            UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] += vload_f32(c + i * c_step + j * LANES);
-    UNROLLED for (int i = 0; i < count; i++)
-        UNROLLED for (int j = 0; j < VECTORS; j++) vstore_f32(c + i * c_step + j * LANES, sums[i][j]);
+    i64 c_step = p->c_step, accumulate = p->accumulate;
+    UNROLLED for (int i = 0; i < count; i++, c += c_step) {
+        __asm__("" : "+r"(c)); /* or the compiler works out every address beforehand, and spills them */
+        if (accumulate) UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] += vload_f32(c + j * LANES);
+        UNROLLED for (int j = 0; j < VECTORS; j++) vstore_f32(c + j * LANES, sums[i][j]);
+    }
 }
 
 typedef void tile_function(const product *p, const f32 *const *rows, f32 *c, progress *done);

@@ -16,6 +16,13 @@
 #define LANE_IDS ((vi32){0, 1, 2, 3})
 #endif
 
+/* Whether `vfma` rounds only once. */
+#if defined __FMA__ || defined __aarch64__
+#define FUSES 1
+#else
+#define FUSES 0
+#endif
+
 #define INLINE static inline __attribute__((always_inline, unused))
 #define EACH_LANE for (int lane = 0; lane < LANES; lane++)
 #define CONVERT __builtin_convertvector
@@ -265,11 +272,7 @@ INLINE vi32 vabs_i32(vi32 x) { return vmax_i32(x, -x); }
 /* x / divisor, given 1 / divisor as high + low. It is ten times as fast as dividing, and rounds the same way in all but
    a few cases in a hundred million, where it is off by one in the last place. */
 INLINE vf32 vdivide(vf32 x, f32 divisor, f32 high, f32 low) {
-#if defined __FMA__ || defined __aarch64__
-    return vfma(x, vsplat_f32(high), x * low);
-#else
-    return x / divisor;
-#endif
+    return FUSES ? vfma(x, vsplat_f32(high), x * low) : x / divisor;
 }
 
 /* Truncates and wraps, as a cast through int64 does. */
