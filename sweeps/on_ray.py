@@ -1,5 +1,6 @@
 """Tasks, a Ray Data job that loses a worker, and Ray Serve, on a real Ray on loopback with usage reporting off."""
 
+import argparse
 import http.client
 import json
 import os
@@ -17,19 +18,25 @@ from truefuse import InputError
 
 
 def main():
+    checks = {check.__name__: check for check in (tasks, batch_job, service)}
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--checks", nargs="+", choices=checks, default=list(checks))
+    names = flags.parse_args().checks
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
         # Even with reporting off, Ray asks cloud metadata servers where it runs, unless this file tells it.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         # Despite its name, the second setting is what keeps a node on loopback on Linux too.
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", HOME=home)
+        # On a busy machine the proxy takes longer to start than Serve waits by default.
+        os.environ.update(RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S="60", RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S="60")
         import ray
 
         limits = {"num_cpus": 3, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 200 << 20}
         ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=home, **limits)
         try:
-            for check in (tasks, batch_job, service):
-                check(ray, Path(home))
-                print(f"passed: {check.__name__}", flush=True)
+            for name in names:
+                checks[name](ray, Path(home))
+                print(f"passed: {name}", flush=True)
         finally:
             ray.shutdown()
 
