@@ -24,9 +24,9 @@ def normal(*shape, seed=0):
 def interpreted(source, feed, example=None):
     """The outputs of the imported graph, run in NumPy. It is imported for `example`, by default `feed` itself."""
     model = truefuse.onnx.load(source)
-    imported = import_for(model, {}, checked_feed(model, feed if example is None else example))
+    imported = import_for(model, {}, checked_feed(model.inputs, feed if example is None else example))
     validate(imported.graph)
-    arrays = {**checked_feed(model, feed), SEED: np.array(1)}
+    arrays = {**checked_feed(model.inputs, feed), SEED: np.array(1)}
     outputs = interpret(imported.graph, [arrays[name] for name in imported.graph.input_names], imported.parameters)
     return [x.astype(numpy_dtype(kind)) for x, kind in zip(outputs, imported.output_types)]
 

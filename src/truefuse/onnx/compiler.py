@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from truefuse.build import pipeline
 from truefuse.build.cache import DiskCache
 from truefuse.build.settings import Settings
 from truefuse.errors import InputError, UnsupportedError
-from truefuse.frontends.onnx import Imported, Model, ModelSource, NotStatic, Shapes, import_model, load
+from truefuse.frontends.onnx import Imported, Model, ModelSource, NotStatic, Shapes, TensorInfo, import_model, load
 from truefuse.frontends.onnx.types import holder, is_narrow
 from truefuse.ir import DType
 from truefuse.onnx.reference import OnnxReference
@@ -41,9 +42,11 @@ def build(
     value and refuses others. The `options` are those of `settings_from`.
     """
     settings, model = settings_from(**options), load(model)
-    example = {} if inputs is None else checked_feed(model, inputs)
+    example = {} if inputs is None else checked_feed(model.inputs, inputs)
     imported = import_for(model, shapes or {}, example)
-    return compile_imported(model, imported, settings, example, [checked_feed(model, feed) for feed in calibration])
+    return compile_imported(
+        model, imported, settings, example, [checked_feed(model.inputs, feed) for feed in calibration]
+    )
 
 
 def import_for(model: Model, shapes: Shapes, example: Feed) -> Imported:
@@ -101,7 +104,7 @@ def compile_imported(
     model: Model, imported: Imported, settings: Settings, example: Feed, calibration: Sequence[Feed] = ()
 ) -> pipeline.Built:
     examples = [example] if example or not model.inputs else []
-    examples += (checked_feed(model, feed) for feed in (settings.verify.inputs if settings.verify else ()))
+    examples += (checked_feed(model.inputs, feed) for feed in (settings.verify.inputs if settings.verify else ()))
     name = model.proto.graph.name
     name = name if isinstance(name, str) and name.isprintable() and name else "model"
     reference = OnnxReference(model, imported)
@@ -110,27 +113,31 @@ def compile_imported(
     )
 
 
-def checked_feed(model: Model, feed: Mapping[str, Any]) -> dict[str, Any]:
-    """`feed` as an engine takes it. Raises unless it has just the model's inputs, with their dtypes and fixed sizes."""
-    names = [info.name for info in model.inputs]
+def checked_feed(inputs: Sequence[TensorInfo], feed: Mapping[str, Any]) -> dict[str, Any]:
+    """`feed` as an engine takes it. Raises unless it has just these inputs, with their dtypes and fixed sizes."""
+    names = [info.name for info in inputs]
     if not isinstance(feed, Mapping):
         raise InputError(f"the inputs must be a dict with the keys {names}, not {type(feed).__name__}")
     if feed.keys() != set(names):
         problem = f"{min(missing)!r} is missing" if (missing := set(names) - feed.keys()) else f"got {list(feed)}"
         raise InputError(f"the model takes the inputs {names}, but {problem}")
-    arrays = {}
-    for info in model.inputs:
-        given = feed[info.name]
-        array = np.asarray(given, None if hasattr(given, "dtype") else info.dtype)
-        element_type = helper.np_dtype_to_tensor_dtype(info.dtype or array.dtype)
-        if is_narrow(element_type) and array.dtype in (info.dtype, holder(element_type).numpy):
-            array = array.astype(holder(element_type).numpy)
-        elif array.dtype != info.dtype:
-            raise InputError(f"the input {info.name!r} is {array.dtype}, but the model takes {info.dtype}")
-        declared = array.shape if info.shape is None else info.shape
-        if len(declared) != array.ndim or any(isinstance(a, int) and a != b for a, b in zip(declared, array.shape)):
-            raise InputError(
-                f"the input {info.name!r} has the shape {list(array.shape)}, but the model takes {list(declared)}"
-            )
-        arrays[info.name] = array
-    return arrays
+    return {info.name: _checked_array(info, feed[info.name]) for info in inputs}
+
+
+def _checked_array(info: TensorInfo, given: Any) -> np.ndarray:
+    array = np.asarray(given, None if hasattr(given, "dtype") else info.dtype)
+    held = _held_dtype(array.dtype if info.dtype is None else info.dtype)
+    if array.dtype not in (held, held if info.dtype is None else info.dtype):
+        raise InputError(f"the input {info.name!r} is {array.dtype}, but the model takes {info.dtype}")
+    declared = array.shape if info.shape is None else info.shape
+    if len(declared) != array.ndim or any(isinstance(a, int) and a != b for a, b in zip(declared, array.shape)):
+        raise InputError(
+            f"the input {info.name!r} has the shape {list(array.shape)}, but the model takes {list(declared)}"
+        )
+    return array.astype(held, copy=False)
+
+
+@functools.cache
+def _held_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    element_type = helper.np_dtype_to_tensor_dtype(dtype)
+    return holder(element_type).numpy if is_narrow(element_type) else dtype

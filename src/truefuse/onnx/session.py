@@ -78,7 +78,8 @@ class InferenceSession:
         self._fixed: frozenset[str] = frozenset()
         self._static = self._read_inputs = False
         self._output_names = [info.name for info in self._model.outputs]
-        self._defaults = {x.name for x in self._model.proto.graph.input} - {x.name for x in self._model.inputs}
+        required = {info.name for info in self._model.inputs}
+        self._defaults = {x.name: TensorInfo.of(x) for x in self._model.proto.graph.input if x.name not in required}
         if inputs is not None:
             self._select(inputs)
         else:
@@ -146,12 +147,13 @@ class InferenceSession:
 
     def _select(self, given: Mapping[str, Any]) -> tuple[_Variant, Feed]:
         """The engine for these inputs, which is built if there is none."""
-        overridden = frozenset(self._defaults.intersection(given)) if isinstance(given, Mapping) else frozenset()
-        model = surgery.without_defaults(self._model, overridden) if overridden else self._model
-        feed = checked_feed(model, given)
-        untied = _untied(model.inputs, feed)
+        overridden = frozenset(self._defaults.keys() & given.keys()) if isinstance(given, Mapping) else frozenset()
+        inputs = (*self._model.inputs, *(self._defaults[name] for name in sorted(overridden)))
+        feed = checked_feed(inputs, given)
+        untied = _untied(inputs, feed)
         with self._lock:
             if (key := self._key(overridden, untied, feed)) not in self._variants:
+                model = surgery.without_defaults(self._model, overridden) if overridden else self._model
                 variant = self._specialise(surgery.without_axis_names(model, untied) if untied else model, feed)
                 self._variants[key := self._key(overridden, untied, feed)] = variant
                 if len(self._variants) > _MOST_ENGINES:
@@ -219,7 +221,7 @@ def _describe(info: ValueInfoProto, variant: _Variant | None = None) -> NodeArg:
 
 def _device_for(providers: Sequence[Any] | None) -> str:
     for provider in providers or ():
-        name, options = (provider, {}) if isinstance(provider, str) else provider
+        name, options = (provider, dict[str, Any]()) if isinstance(provider, str) else provider
         if _PROVIDERS.get(name) == "cpu":
             return "cpu"
         if name in _PROVIDERS and has_gpu():

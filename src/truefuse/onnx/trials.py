@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from truefuse.frontends.onnx.types import Narrow, element_type_of, held, numpy_d
 from truefuse.ir import Op, Size, Value, sym
 
 _LONGEST_AXIS = 12
+_MOST_ELEMENTS = 1 << 25
 
 
 def key(call: Call) -> str:
@@ -38,6 +40,8 @@ def isolated(call: Call, parameters: Mapping[str, np.ndarray]) -> Iterator[Model
     shapes = [[] if x is None else [_typical(size) for size in held(x).shape] for x in call.inputs]
     short = [[size if size <= _LONGEST_AXIS else 7 + size % 5 for size in shape] for shape in shapes]
     for attempt in [short, shapes][short == shapes :]:
+        if sum(map(math.prod, attempt)) > _MOST_ELEMENTS:
+            return
         node, inputs, stored = _bare(call), [], []
         for name, x, found, shape in zip(node.input, call.inputs, call.contents, attempt):
             if x is None:

@@ -130,8 +130,10 @@ def _guess(labels: Sequence[int | str | None], axis: int) -> int:
     """A likely size for an axis that nothing is known about: a batch of 1, the side of an image, or a length."""
     if axis == 0 and len(labels) > 1:
         return 1
-    is_image = len(labels) == 4 and axis >= 2 and not any(isinstance(label, int) for label in labels[2:])
-    return 224 if is_image else 64 if len(labels) < 5 else 16
+    free = sum(not isinstance(label, int) for label in labels[1:])
+    if free == 2 and len(labels) == 4 and any(labels[channels] in (1, 3, 4) for channels in (1, 3)):
+        return 224
+    return 64 if free < 2 else 32 if free == 2 else 8
 
 
 def _ranges(info: TensorInfo, given: Sequence[int] | ShapeRange) -> list[tuple[int, float, int | None]]:

@@ -109,11 +109,11 @@ class Context:
     def sizes(self, given: Any, what: str, lo: int = 0) -> list[Size]:
         """An attribute or an integer tensor as sizes. The host reads any that depend on data; they must be ≥ `lo`."""
         if not isinstance(given, Value):
-            return self.ints(given, what)
+            return [*self.ints(given, what)]
         self.static(given.size, f"the length of its {what}")
         found = self.importer.contents.of(ops.cast(given, DType.I64))
         if found is None:
-            return self.ints(given, what)
+            return [*self.ints(given, what)]
         items = found.reshape(-1).tolist()
         if any(isinstance(item, Unknown) for item in items) and (inputs := self.importer.steering_inputs(given)):
             if not self.importer.read_inputs:

@@ -180,7 +180,9 @@ def cast(_: Context, x: Value, to: int, saturate: int = 1, round_mode: str = "up
         return Narrow(whole, to)
     real = ops.cast(x, DType.F64 if x.dtype is DType.F64 else DType.F32)
     if name == "FLOAT8E8M0":
-        rounded = ops.round_to_power_of_two(real, one_of(round_mode, "rounding", "up", "down", "nearest"), saturate)
+        rounded = ops.round_to_power_of_two(
+            real, one_of(round_mode, "rounding", "up", "down", "nearest"), bool(saturate)
+        )
     else:
         rounded = ops.round_to_float(real, numpy_dtype(to), bool(saturate))
     return Narrow(ops.cast(rounded, dtype), to)

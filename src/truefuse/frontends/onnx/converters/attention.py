@@ -151,7 +151,11 @@ def projected_attention(
     one_of(do_rotary, "do_rotary", 0)
     q, k, v = ops.split(ops.linear(x, ops.transpose(weights), bias), qkv_hidden_sizes or [weights.shape[1] // 3] * 3, 2)
     pasts = [] if past is None else [ops.select(past, 0, i) for i in range(2)]
-    settings = {"scale": scale, "mask_filter_value": mask_filter_value, "unidirectional": unidirectional}
+    settings: dict[str, Any] = {
+        "scale": scale,
+        "mask_filter_value": mask_filter_value,
+        "unidirectional": unidirectional,
+    }
     y, *cache = multi_head_attention(cx, q, k, v, None, mask, attention_bias, *pasts, num_heads=num_heads, **settings)
     return [y, ops.stack(cache)] if cx.wants(1) else [y]
 

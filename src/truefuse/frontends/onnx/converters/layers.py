@@ -111,7 +111,7 @@ def conv_transpose(
     strides, dilations, extra = strides or [1] * rank, dilations or [1] * rank, output_padding or [0] * rank
     widths = padding(space, kernel, auto_pad, pads, strides, dilations)
     if output_shape or auto_pad.startswith("SAME"):
-        wanted = list(output_shape[-rank:]) or [size * stride for size, stride in zip(space, strides)]
+        wanted: list[Size] = [*output_shape[-rank:]] or [size * stride for size, stride in zip(space, strides)]
         widths = []
         for size, taps, stride, spacing, more, goal in zip(
             space, kernel, strides, dilations, extra, wanted, strict=True
@@ -228,9 +228,9 @@ def group_normalization(
     return ops.group_norm(x, num_groups, scale, bias, epsilon)
 
 
-def _fitted(x: Value, *operands: Value | None) -> list[Value | None]:
-    """Operands that broadcast against `x`, left small so that they are cast before they are expanded."""
-    return [None if v is None else broadcast.expand(v, x.shape[max(x.ndim - v.ndim, 0) :]) for v in operands]
+def _fitted(x: Value, operand: Value | None) -> Value | None:
+    """An operand that broadcasts against `x`, left small so that it is cast before it is expanded."""
+    return None if operand is None else broadcast.expand(operand, x.shape[max(x.ndim - operand.ndim, 0) :])
 
 
 # ONNX Runtime's optimiser writes these two into models of any opset.
@@ -247,7 +247,7 @@ def layer_normalization(
 ) -> list[Value]:
     axes = range(ops.normalize_axis(axis, x.ndim), x.ndim)
     statistics = [ops.cast(part, holder(stash_type)) for part in ops.moments(x, axes, epsilon)]
-    return [ops.layer_norm(x, axes, *_fitted(x, scale, bias), eps=epsilon), *statistics]
+    return [ops.layer_norm(x, axes, _fitted(x, scale), _fitted(x, bias), epsilon), *statistics]
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
@@ -255,7 +255,7 @@ def rms_normalization(
     _: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     axes = range(ops.normalize_axis(axis, x.ndim), x.ndim)
-    return ops.cast(ops.rms_norm(ops.widen(x), axes, *_fitted(x, scale), eps=epsilon), scale.dtype)
+    return ops.cast(ops.rms_norm(ops.widen(x), axes, _fitted(x, scale), epsilon), scale.dtype)
 
 
 @converts("LRN")
