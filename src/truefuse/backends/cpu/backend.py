@@ -90,12 +90,12 @@ class CpuBackend:
             return depthwise.render(kernel, self.isa)
         if not matmul.suits(kernel, self.isa):
             return loops.vectorised(kernel.as_loops(), self.isa)
-        direct = matmul.blocking(kernel, self.isa, jobs())
+        direct = matmul.blocking(apart := matmul.with_planes_apart(kernel), self.isa, jobs())
         if options.effort >= 2 and winograd.suits(kernel):
             transformed = winograd.blocking(kernel, self.isa, jobs())
             if transformed.cycles < WINOGRAD_SHARE * direct.cycles:
                 return winograd.render(kernel, self.isa, transformed)
-        return matmul.render(kernel, self.isa, direct)
+        return matmul.render(apart, self.isa, direct)
 
     def _compile(self, functions: Sequence[Function], options: Options) -> tuple[tuple[bytes, ...], dict[str, int]]:
         """The modules, and which of them holds each function."""

@@ -7,6 +7,7 @@ at a time, while the sums are in the first-level cache.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -47,6 +48,22 @@ def suits(kernel: Contraction, isa: Isa) -> bool:
     return packing.is_packable(kernel.b, kernel.n + kernel.k) or sym.bounds(extent(kernel.m))[1] >= 4
 
 
+def with_planes_apart(kernel: Contraction) -> Contraction:
+    """If the output is transposed, moves to `batch` the leading variables of `m` that would break its rows' run."""
+    first = _adjacent_from(kernel.stores[0].offset, kernel.m)
+    if sym.hint(extent(kernel.m[first:])) < 64:
+        return kernel
+    return dataclasses.replace(kernel, batch=kernel.m[:first] + kernel.batch, m=kernel.m[first:])
+
+
+def _adjacent_from(offset: Size, variables: Vars) -> int:
+    """The first of the trailing variables that together step through adjacent elements."""
+    first = len(variables)
+    while first and sym.coefficient_of(offset, variables[first - 1]) == extent(variables[first:]):
+        first -= 1
+    return first
+
+
 def blocking(kernel: Contraction, isa: Isa, threads: int) -> Blocking:
     batch, m, n, k = (max(sym.hint(extent(x)), 1) for x in (kernel.batch, kernel.m, kernel.n, kernel.k))
     # The hint of a symbolic size may be far too small, and a block that is too large for the rows costs little.
@@ -79,9 +96,7 @@ def _split(kernel: Contraction) -> tuple[Vars | None, Vars]:
     a, k = kernel.a, kernel.k
     if not isinstance(a, Load):
         return None, k[-1:]
-    first = len(k)
-    while first and sym.coefficient_of(a.offset, k[first - 1]) == extent(k[first:]):
-        first -= 1
+    first = _adjacent_from(a.offset, k)
     adjacent = k[min(first, len(k) - 1) :]
     while not a.mask.vars.isdisjoint(k[first:]):
         first += 1
@@ -114,7 +129,14 @@ class _Product:
         block = sym.loop_var("block", sym.ceildiv(self.row.extent, self.block_rows))
         masked = self.taps is not None and getattr(kernel.a, "mask", body.TRUE) is not body.TRUE
         table = RowTable(writer, self.block_rows * self.tap_count, self.depth if masked else 0)
-        counters = (*kernel.batch, block, self.panel)
+        # Groups and heads interleave in memory, so they take turns on one block of rows while that is cached.
+        offset = kernel.a.offset if isinstance(kernel.a, Load) and kernel.m else 0
+        near = [
+            var
+            for var in kernel.batch
+            if offset != 0 and typical_step(offset, var) < typical_step(offset, kernel.m[-1])
+        ]
+        counters = (*(var for var in kernel.batch if var not in near), block, *near, self.panel)
         with writer.pieces(counters) as piece:
             first, count = stretch(writer, "first_row", block, self.block_rows, self.row.extent)
             with tiles.unless_held(writer, piece // self.panel.extent):
