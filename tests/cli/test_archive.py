@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from truefuse import Engine
+from truefuse import Engine, compile, save
 from truefuse.cli import files
+
+
+def saved(path):
+    return files.load_results(Path(path))[0].iterations[0].outputs
 
 
 class Model(torch.nn.Module):
@@ -37,7 +41,7 @@ def test_run_compares_with_eager_at_every_tensor(truefuse, model, device):
         f"run m.pt2 --trt --torch --target {device} --input-shapes x:5x6 {marks} --save-outputs out.json"
     )
     assert outcome.lines("PASSED | Output: 'erf'") and not outcome.lines("skipped")
-    outputs = files.load_results(Path("out.json"))[0].iterations[0].outputs
+    outputs = saved("out.json")
     assert outputs["linear"].min() < 0 == outputs["relu_"].min()
 
 
@@ -69,6 +73,18 @@ def test_a_buffer_that_the_model_writes_is_an_input_and_an_output(truefuse):
     truefuse("run m.pt2 --trt --torch --target cpu --save-engine m.engine")
     outputs = Engine.load("m.engine").run({"x": np.float32([1, 2]), "b_total": np.float32([10, 20])})
     assert {name: x.tolist() for name, x in outputs.items()} == {"mul": [22, 44], "b_total.updated": [11, 22]}
+
+
+def test_an_archive_of_a_compiled_module(truefuse, refused, model):
+    x = torch.ones(3, 6)
+    save(compile(model.linear, [x]), "whole.pt2")
+    assert truefuse("inspect model whole.pt2").lines("truefuse Engine")
+    truefuse("run whole.pt2 --trt --save-inputs in.json --save-outputs out.json")
+    (given,), (got,) = (files.load_inputs(Path("in.json"))[0].values(), saved("out.json").values())
+    np.testing.assert_allclose(got, model.linear(torch.tensor(given)).detach(), atol=1e-5)
+    save(compile(model, [x], torch_executed_ops={"torch.ops.aten.erf.default"}, min_block_size=1), "split.pt2")
+    assert "--torch" in refused("run split.pt2 --trt --target cpu")
+    assert truefuse("run split.pt2 --torch").lines("shape=(8, 3)")
 
 
 def test_reduce(truefuse, model, monkeypatch):

@@ -44,14 +44,27 @@ def test_the_first_inner_tensor_that_differs_is_named(truefuse):
     assert outcome.lines("PASSED | Output: 'active'")
 
 
-def test_marking_excluding_and_postprocessing(truefuse, refused):
+def test_marking_and_excluding(truefuse, refused):
     model = models.dense()
-    flags = "--onnx-outputs mark all --onnx-exclude-outputs 'a*' --postprocess y:top-3,axis=1"
+    flags = "--onnx-outputs mark all --onnx-exclude-outputs 'a*'"
     truefuse(f"run {model} --onnxrt {flags} --save-outputs out.json")
-    outputs = saved_outputs()
-    assert list(outputs) == ["product", "scaled", "y"]
-    assert outputs["y"].tolist() == np.argsort(-outputs["scaled"])[:, :3].tolist()
+    assert list(saved_outputs()) == ["product", "scaled", "y"]
     assert "no tensor matches 'nothing*'" in refused(f"run {model} --onnxrt --onnx-outputs nothing*")
+
+
+def test_mark_all_passes_over_sequences(truefuse):
+    text = """g (float[4, 3] x) => (float[1, 3] y) <int64 at = {1}> {
+        parts = SplitToSequence(x)  row = SequenceAt(parts, at)  y = Neg(row) }"""
+    marks = "--trt-outputs mark all --onnx-outputs mark all"
+    outcome = truefuse(f"run {models.save('split.onnx', text)} --trt --onnxrt --target cpu {marks}")
+    assert outcome.lines("All outputs matched | Outputs: ['row', 'y']")
+
+
+def test_postprocessing_applies_to_loaded_outputs_and_not_to_saved_ones(truefuse):
+    truefuse(f"run {models.dense('other.onnx', scale=3.0)} --onnxrt --postprocess top-3 --save-outputs out.json")
+    assert saved_outputs()["y"].shape == (1, 20)
+    truefuse(f"run {models.dense()} --onnxrt --load-outputs out.json", code=1)
+    truefuse("run dense.onnx --onnxrt --load-outputs out.json --postprocess y:top-3,axis=1")
 
 
 def test_default_inputs(truefuse):
@@ -93,7 +106,7 @@ def test_convert_and_convert_again(truefuse, device):
     truefuse(f"convert {models.dense()} -o old.engine --target cpu --save-timing-cache timings")
     truefuse(f"convert old.engine -o new.engine --target {device}")
     old, new = Engine.load("old.engine"), Engine.load("new.engine")
-    assert old.verified and not new.verified and new.target.kind == device
+    assert old.verified and new.verified and new.target.kind == device
     x = np.random.default_rng(0).normal(size=(7, 16)).astype(np.float32)
     (expected,) = onnxruntime.InferenceSession("dense.onnx").run(None, {"x": x})
     np.testing.assert_allclose(new.run({"x": x})["y"], expected, atol=1e-5)

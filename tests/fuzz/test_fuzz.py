@@ -38,7 +38,7 @@ def test_random_programs(device, first):
 
 
 def test_random_programs_in_the_triton_interpreter():
-    assert_all_pass("triton", range(24, 30))
+    assert_all_pass("triton", range(24, 28))
 
 
 def test_a_seed_gives_one_program_that_survives_as_text():

@@ -18,18 +18,22 @@ from truefuse._Input import Input
 from truefuse.build import pipeline
 from truefuse.build.settings import Settings
 from truefuse.cli import stats
+from truefuse.cli.engine_source import EngineSource
 from truefuse.cli.errors import CommandError, blaming, refuse_placeholder
 from truefuse.cli.files import Tensors
 from truefuse.cli.log import Log
 from truefuse.cli.source import Part, Port, Source, Span, Step, section
 from truefuse.dynamo._compiler import moved
+from truefuse.dynamo._exporter import compiled_from
 from truefuse.dynamo.partitioning import mutates
 from truefuse.dynamo.program import Program, attribute
 from truefuse.dynamo.reference import TorchReference
+from truefuse.dynamo.runtime.operator import OPERATORS
 from truefuse.dynamo.signature import TensorPort
 from truefuse.engine import Engine
 from truefuse.engine.atomic import replacing
 from truefuse.frontends.aten import ImportOptions, import_graph
+from truefuse.frontends.aten.boundary import Result
 from truefuse.frontends.aten.meta import dtype_of, from_numpy, to_numpy
 
 _CPU = torch.device("cpu")
@@ -53,13 +57,21 @@ class ArchiveSource(Source):
         self.outputs = [_port(self.nodes[name]) for name in names]
 
     @staticmethod
-    def open(path: Path) -> ArchiveSource:
+    def open(path: Path) -> Source:
+        """An archive from `truefuse.save` stands for its engine, if that does all of the work."""
         refuse_placeholder(path)
         if not zipfile.is_zipfile(path):
             raise CommandError(f"{path} is truncated or is not an archive from torch.export.save")
         with blaming(f"PyTorch cannot read {path} as an export archive"), open(path, "rb") as file:
             exported = torch.export.load(file)
-        return ArchiveSource(path, moved(exported, _CPU))
+        if not _is_compiled(exported):
+            return ArchiveSource(path, moved(exported, _CPU))
+        compiled = compiled_from(exported)
+        child, *others = compiled.engines.values()
+        plain = tuple(Result("output", position) for position in range(len(child.engine.outputs)))
+        if others or compiled.report.fallbacks or child.boundary.results != plain:
+            return ArchiveSource(path, exported)
+        return EngineSource(path, child.engine)
 
     def describe(self, show: Sequence[str] = ()) -> Iterator[str]:
         yield f"==== PyTorch Export Archive ====\nName: {self.path.name}"
@@ -80,6 +92,8 @@ class ArchiveSource(Source):
             yield f"{title}\n    {reads}\n     -> {{{_port(node)}}}{arguments}"
 
     def build(self, settings: Settings, spans: Mapping[str, Span], example: Tensors | None, log: Log) -> Engine:
+        if _is_compiled(self.exported):
+            raise self.cannot("be built again: it holds engines that need PyTorch round them, so run it with --torch")
         here = settings.device == "cuda" and settings.arch is None
         device = torch.device("cuda", settings.device_index) if here else _CPU
         program = Program.of(moved(self.exported, device))
@@ -169,7 +183,7 @@ class ArchiveSource(Source):
 
     def _argument(self, node: fx.Node, feed: Tensors) -> Any:
         if node.name in feed:
-            return from_numpy(feed[node.name].copy())
+            return from_numpy(feed[node.name].copy()).to(node.meta["val"].device)
         return self.program.weights[node.name].tensor.detach() if _is_tensor(node) else node.meta.get("val")
 
     def _returning_outputs(self, program: Program) -> fx.GraphModule:
@@ -190,6 +204,10 @@ class ArchiveSource(Source):
 
 
 _ROW_MAJOR: dict[str, Any] = {"memory_format": torch.contiguous_format}
+
+
+def _is_compiled(exported: ExportedProgram) -> bool:
+    return any(node.target in OPERATORS for node in exported.graph.nodes)
 
 
 def _is_tensor(node: Any) -> bool:

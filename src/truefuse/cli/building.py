@@ -217,7 +217,8 @@ def engine_to_run(
         raise CommandError(f"{source.path} is for {kind}, not {args.target}: rebuild it with `truefuse convert`")
     if unused := [f"--{flag}" for flag in ("fp16", "bf16", "int8", "fp8", "best") if getattr(args, flag)]:
         log.warning(f"The engine is built already, so it runs in the precision that it has, without {' '.join(unused)}")
-    return Engine.load(source.path, device_index=_device_index(args))
+    old = source.engine
+    return Engine(old.plan, old.weights, _device_index(args), metadata=old.metadata, portable=old.portable)
 
 
 def choose_device(args: argparse.Namespace) -> tuple[str, int, str | None]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from truefuse.cli import rules, stats, values
 from truefuse.cli.errors import CommandError
-from truefuse.cli.files import Results, Tensors
+from truefuse.cli.files import Iteration, Results, Tensors
 from truefuse.cli.flags import add_named
 from truefuse.cli.log import Level, Log
 
@@ -41,14 +41,15 @@ def add_compare_flags(parser: argparse.ArgumentParser) -> None:
         add_named(group, *spellings, parse=values.number, help=f"for --compare {name} ({default:g})")
 
 
-def postprocess(outputs: Tensors, args: argparse.Namespace) -> Tensors:
-    processed = dict(outputs)
-    for name, array in outputs.items():
-        if top := values.lookup(args.postprocess, name, None):
-            if not -array.ndim <= top.axis < array.ndim:
-                raise CommandError(f"--postprocess: {name} has the shape {array.shape}, with no axis {top.axis}")
-            processed[name] = top(array)
-    return processed
+def postprocess(results: Results, args: argparse.Namespace) -> Results:
+    def process(name: str, array: np.ndarray) -> np.ndarray:
+        top = values.lookup(args.postprocess, name, None)
+        if top and not -array.ndim <= top.axis < array.ndim:
+            raise CommandError(f"--postprocess: {name} has the shape {array.shape}, with no axis {top.axis}")
+        return top(array) if top else array
+
+    outputs = ({name: process(name, x) for name, x in each.outputs.items()} for each in results.iterations)
+    return Results(results.runner, list(map(Iteration, outputs)))
 
 
 def validate(results: Sequence[Results], args: argparse.Namespace, log: Log) -> bool:

@@ -18,8 +18,8 @@ from truefuse.ir import sym
 class EngineSource(Source):
     kind, extension = "an engine", ".engine"
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.engine = path, Engine.read(path)
+    def __init__(self, path: Path, engine: Engine) -> None:
+        self.path, self.engine = path, engine
         self.inputs, self.outputs = (list(map(port_of, each)) for each in (self.engine.inputs, self.engine.outputs))
 
     def describe(self, show: Sequence[str] = ()) -> Iterator[str]:

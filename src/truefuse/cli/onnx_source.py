@@ -78,6 +78,10 @@ class OnnxSource(Source):
             for node in self._nodes
         ]
 
+    def tensor_names(self) -> list[str]:
+        kinds = {name: info.type.WhichOneof("value") for name, info in self._declared.items()}
+        return [name for name in super().tensor_names() if kinds.get(name) in (None, "tensor_type")]
+
     def as_onnx(self, otherwise: str) -> OnnxSource:
         return self
 
@@ -148,7 +152,7 @@ class OnnxSource(Source):
             file.write(proto.SerializeToString())
 
     def record(self, feed: Tensors) -> Tensors:
-        everything = self.model.with_outputs(name for step in self.steps() for name in step.writes)
+        everything = self.model.with_outputs(self.tensor_names())
         with blaming("neither ONNX Runtime nor ONNX's reference can run the model"):
             return {**feed, **_tensors(truefuse.onnx.reference_outputs(everything, feed))}
 

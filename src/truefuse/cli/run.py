@@ -66,11 +66,11 @@ def run(args: argparse.Namespace, log: Log) -> bool:
         log.verbose("\n\n".join(source.describe()))
         results = _run_all(source, args, log)
         if (args.trt_outputs or args.onnx_outputs) and not isinstance(source, EngineSource):
-            order = [name for step in source.steps() for name in step.writes]
+            order = source.tensor_names()
     if args.save_outputs and (results or loaded):
         files.save_results(args.save_outputs, results or loaded)
         log.info(f"Saved the outputs to {args.save_outputs}")
-    results += loaded
+    results = [compare.postprocess(each, args) for each in (*results, *loaded)]
     passed = not args.validate or compare.validate(results, args, log)
     if passed or not args.fail_fast:
         passed &= compare.compare(results, order, args, log)
@@ -133,7 +133,7 @@ def _iterate(
         text += f"---- Inference Output(s) ----\n{stats.signature(outputs)}"
         if text != seen:
             log.info(f"{name}\n{(seen := text)}")
-        iterations.append(Iteration(compare.postprocess(outputs, args), seconds))
+        iterations.append(Iteration(outputs, seconds))
     count, milliseconds = len(feeds), total * 1e3
     log.info(
         f"{name} | Completed {count} iteration(s) in {milliseconds:.4g} ms"

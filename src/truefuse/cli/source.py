@@ -99,6 +99,10 @@ class Source(abc.ABC):
         """The nodes, in an order that can run."""
         raise self.cannot("be opened up: use the model that it was built from")
 
+    def tensor_names(self) -> list[str]:
+        """The tensors that the steps compute, in order."""
+        return [name for step in self.steps() for name in step.writes]
+
     def with_outputs(self, names: Sequence[str]) -> Source:
         raise self.cannot("be given other outputs: use the model that it was built from")
 
@@ -144,7 +148,7 @@ class Source(abc.ABC):
         if not wanted and not excluded:
             return self
         own = [port.name for port in self.outputs]
-        inner = list(dict.fromkeys([*(name for step in self.steps() for name in step.writes), *own]))
+        inner = list(dict.fromkeys([*self.tensor_names(), *own]))
 
         def expand(pattern: str) -> list[str]:
             if pattern in inner or pattern in (port.name for port in self.inputs):
@@ -189,7 +193,7 @@ def open_source(path: Path, kind: str | None = None, external_data_dir: Path | N
     if kind == "engine":
         from truefuse.cli.engine_source import EngineSource
 
-        return EngineSource(path)
+        return EngineSource(path, Engine.read(path))
     if kind == "pt2":
         from truefuse.cli.archive_source import ArchiveSource
 

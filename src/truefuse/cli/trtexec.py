@@ -57,8 +57,8 @@ def trtexec(args: argparse.Namespace, log: Log) -> bool:
         engine = (
             source.engine if isinstance(source, EngineSource) else building.build(source, args, spans, example, log)
         )
-    if args.loadEngine:
-        log.info(f"Loaded {args.loadEngine} | {summary(engine)}")
+    if isinstance(source, EngineSource):
+        log.info(f"Loaded {source.path} | {summary(engine)}")
     if args.saveEngine:
         engine.save(args.saveEngine)
         log.info(f"Saved the engine to {args.saveEngine}")
@@ -84,7 +84,7 @@ def trtexec(args: argparse.Namespace, log: Log) -> bool:
 
 def _open(args: argparse.Namespace) -> Source:
     if args.loadEngine:
-        return open_source(args.loadEngine, "engine")
+        return open_source(args.loadEngine, "pt2" if kind_by_extension(args.loadEngine) == "pt2" else "engine")
     source = open_source(args.model, kind_by_extension(args.model) or "onnx")
     wanted = []
     for ports, given in ((source.inputs, args.inputIOFormats), (source.outputs, args.outputIOFormats)):
