@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import random
@@ -24,6 +25,7 @@ from truefuse.build.lower import lower, pack_weights
 from truefuse.dynamo.boundary import EngineCall, InterpreterCall
 from truefuse.engine import Engine
 from truefuse.engine.executor import Executor
+from truefuse.engine.isa import ISAS, host_features
 from truefuse.engine.plan import Target
 from truefuse.frontends.aten import Imported, ImportOptions, Weight, import_graph
 
@@ -48,7 +50,7 @@ class Untraceable(Exception):
 
 @torch.no_grad()
 def check(program: Program, device: str, variant: int = 0) -> None:
-    """Raises if the engine cannot be built or differs. `variant` picks how it is traced and which GPU tiles it gets."""
+    """Raises if the engine cannot be built or differs. `variant` varies the trace, the instruction set and the tiles."""
     place = "cuda" if device == "cuda" else "cpu"
     given = [line.name for line in program.of_kind("given")]
     try:
@@ -138,7 +140,10 @@ class _Trace:
     def holds_at(self, arguments: Mapping[str, Any]) -> bool:
         """Whether what tracing assumed is true of these sizes."""
         values = {symbol: arguments[name] for name, symbol in self.symbols.items()}
-        return all(guard.subs(values) == True for guard in self.guards)  # noqa: E712
+        # PyTorch's symbolic functions assert what it takes for granted, such as that a size is not zero.
+        with contextlib.suppress(AssertionError, ZeroDivisionError):
+            return all(guard.subs(values) == True for guard in self.guards)  # noqa: E712
+        return False
 
     def agrees_with(self, values: Mapping[str, Any]) -> bool:
         """PyTorch's account of strides and views while tracing is not always what its kernels do."""
@@ -175,7 +180,10 @@ def _build(imported: Imported, device: str, variant: int) -> Callable[..., list[
         with mock.patch.object(backend, "candidates", lambda *args: [pick(found := every(*args)), *found]):
             lowered = lower(imported.graph, backend_for(device), options)
     else:
-        lowered = lower(imported.graph, backend_for(device), options)
+        usable = [isa.name for isa in ISAS.values() if host_features().issuperset(isa.features)]
+        lowered = lower(
+            imported.graph, backend_for(device, arch=usable[(0, 1, 0, 1, 2)[variant % 5] % len(usable)]), options
+        )
     return EngineCall(imported.boundary, Engine(lowered.plan, pack_weights(lowered.folding, imported.parameters)))
 
 

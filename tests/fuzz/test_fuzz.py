@@ -9,6 +9,11 @@ from sweeps.fuzzing.shrink import shrink
 from truefuse.ir import scalar
 
 CASES = {
+    "a bound outside an integer type acts as in the installed PyTorch": """
+        x = given((5, 5), "uint8")
+        y = x.clamp(-9, 9)
+        return y
+    """,
     "a padded row is no bias to merge": """
         x = given((3, 8), "float32")
         w = weight((8, 8), "float32")
