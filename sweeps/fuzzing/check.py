@@ -50,7 +50,7 @@ class Untraceable(Exception):
 
 @torch.no_grad()
 def check(program: Program, device: str, variant: int = 0) -> None:
-    """Raises if the engine cannot be built or differs. `variant` varies the trace, the instruction set and the tiles."""
+    """Raises if the engine cannot be built or differs. `variant` varies the trace, instruction set and tiles."""
     place = "cuda" if device == "cuda" else "cpu"
     given = [line.name for line in program.of_kind("given")]
     try:

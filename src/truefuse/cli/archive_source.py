@@ -161,7 +161,7 @@ class ArchiveSource(Source):
                     attribute(self.program.gm, node.target) if node.op == "get_attr" else self._argument(node, recorded)
                 )
                 if isinstance(made, torch.Tensor | torch.nn.Module):
-                    (root.register_buffer if torch.is_tensor(made) else root.add_module)(node.name, made)
+                    setattr(root, node.name, torch.nn.Buffer(made) if isinstance(made, torch.Tensor) else made)
                     made = graph.get_attr(node.name)
             return copies.setdefault(node.name, made)
 

@@ -80,7 +80,7 @@ def add_build_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--trt-outputs", nargs="+", metavar="NAME", help="tensors, wildcards or `mark all`")
     group.add_argument("--trt-exclude-outputs", nargs="+", metavar="NAME")
     group.set_defaults(timing_repeats=1, device_index=0)
-    ignored = {
+    ignored: dict[str, tuple[int | str, str]] = {
         "--pool-limit": ("+", "memory"),
         "--memory-pool-limit": ("+", "memory"),
         "--precision-constraints": (1, "constraints"),

@@ -133,7 +133,7 @@ class Source(abc.ABC):
         for pattern in filter(None, given):
             if not any(values.matches(name, pattern) for name in names):
                 raise CommandError(f"{flag} names {pattern!r}, but the model's inputs are {names}")
-        found = {name: values.lookup(given, name, None) for name in names}  # type: ignore[arg-type]
+        found = {name: values.lookup(given, name, None) for name in names}
         return {name: value for name, value in found.items() if value is not None}
 
     def shapes_for_inputs(self, given: Mapping[str, Any], flag: str) -> dict[str, Any]:

@@ -86,7 +86,7 @@ def _open(args: argparse.Namespace) -> Source:
     if args.loadEngine:
         return open_source(args.loadEngine, "pt2" if kind_by_extension(args.loadEngine) == "pt2" else "engine")
     source = open_source(args.model, kind_by_extension(args.model) or "onnx")
-    wanted = []
+    wanted: list[list[Any]] = []
     for ports, given in ((source.inputs, args.inputIOFormats), (source.outputs, args.outputIOFormats)):
         if len(given) not in (0, 1, len(ports)):
             raise CommandError(f"give one IO format for all of {[port.name for port in ports]}, or one for each")
