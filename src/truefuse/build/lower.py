@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +13,7 @@ from truefuse.engine import plan as p
 from truefuse.ir import Graph, Node, Op, Value, interpret, sym, validate
 from truefuse.ir.interpreter import failure_message
 from truefuse.passes.pipeline import optimize
+from truefuse.schedule.body import deep_recursion
 from truefuse.schedule.memory import Access, plan_memory
 from truefuse.schedule.scheduler import layout_of, schedule, with_copies
 from truefuse.schedule.segments import Stretch, cut
@@ -37,7 +36,7 @@ def lower(
 ) -> Lowered:
     """`on_pass` is called with the name and the result of each pass that changed the graph."""
     validate(graph)
-    with _deep_recursion():
+    with deep_recursion():
         graph = optimize(graph, lambda inner: with_copies(backend.prepare(inner)), backend.lanes, on_pass)
         builder = _Builder(concurrent=backend.target.kind != "cpu")
         outline = builder.outline(graph)
@@ -166,14 +165,3 @@ def _host_step(node: Node, reads: tuple[int, ...], programs: Sequence[p.Program]
 
 def _specs(graph: Graph, names: Sequence[str], values: Sequence[Value]) -> tuple[p.TensorSpec, ...]:
     return tuple(p.TensorSpec(name, x.dtype, x.shape, layout_of(graph, name, x)) for name, x in zip(names, values))
-
-
-@contextlib.contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """Bodies are walked recursively. Fusion bounds their depth, but above Python's default."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, 10_000))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)

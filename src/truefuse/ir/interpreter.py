@@ -25,7 +25,7 @@ def interpret(
     symbols: Mapping[Var, int] | None = None,
     observe: Callable[[Value, Array], Array] | None = None,
 ) -> list[Array]:
-    """The outputs of `graph`, which may be read-only views. `observe` sees each value and returns what to use for it."""
+    """The outputs of `graph`, which may be read-only views. `observe` sees each value, and may replace it."""
     machine = Interpreter(parameters or {}, dict(symbols or {}))
     arrays = {value: np.asarray(array) for value, array in zip(graph.inputs, inputs, strict=True)}
     bind_symbols([value.shape for value in arrays], [array.shape for array in arrays.values()], machine.symbols)
@@ -168,7 +168,7 @@ class Interpreter:
         if bias is not None:
             scores = scores + _widen(bias)
         if node["causal"]:
-            scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
         top = scores.max(-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(top == -np.inf, 0, top))
         sums = weights.sum(-1, keepdims=True)

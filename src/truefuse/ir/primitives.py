@@ -10,7 +10,7 @@ import numpy as np
 from truefuse.errors import GraphError
 from truefuse.ir import sym
 from truefuse.ir.dtype import DType, Number
-from truefuse.ir.graph import Op, Value, as_shape, emit
+from truefuse.ir.graph import Node, Op, Value, as_shape, emit
 from truefuse.ir.scalar import COMBINERS, SCALAR_OPS, identity
 from truefuse.ir.sym import Shape, Size
 
@@ -26,6 +26,22 @@ def index_at(formula: Sequence[Size], shape: Sequence[Size], index: Sequence[Siz
     """The formula of a `view` or an `iota` of this shape, at one index of its result."""
     mapping = {var: at for var, at in zip(axis_indices(shape), index, strict=True) if isinstance(var, sym.Var)}
     return tuple(sym.recombine(sym.substitute(part, mapping)) for part in formula)
+
+
+def operand_index(node: Node, at: Shape) -> Shape:
+    """Where a one-to-one node reads its operands for the position `at` of its result."""
+    if node.op is Op.RESHAPE:
+        return sym.reshape_index(at, node.output.shape, node.inputs[0].shape)
+    if node.op is Op.TRANSPOSE:
+        return tuple(at[node["perm"].index(axis)] for axis in range(len(at)))
+    return at
+
+
+def result_index(node: Node, at: Shape) -> Shape:
+    """The inverse of `operand_index`."""
+    if node.op is Op.RESHAPE:
+        return sym.reshape_index(at, node.inputs[0].shape, node.output.shape)
+    return tuple(at[axis] for axis in node["perm"]) if node.op is Op.TRANSPOSE else at
 
 
 def parameter(name: str, dtype: DType, shape: Sequence[int]) -> Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -459,7 +459,7 @@ def from_json(data: Any) -> Size:
     raise ValueError(f"not a size: {data!r}")
 
 
-_BUILDERS = {"FloorDiv": floordiv, "Mod": mod, "Min": minimum, "Max": maximum}
+_BUILDERS: dict[str, Callable[[Size, Size], Size]] = {"FloorDiv": floordiv, "Mod": mod, "Min": minimum, "Max": maximum}
 
 
 def _is_size(x: object) -> bool:
@@ -561,7 +561,8 @@ def _never_negative(x: Size, depth: int = 12) -> bool:
             if isinstance(atom, Min if rising else Max):
                 return all(_never_negative(rest + slope * side, depth - 1) for side in atom.operands)
             if isinstance(atom, FloorDiv) and isinstance(atom.b, int):
-                if _never_negative(rest * atom.b + slope * (atom.a - rising * (atom.b - 1)), depth - 1):
+                undivided = rest * atom.b + slope * (atom.a - rising * (atom.b - 1))
+                if _never_negative(undivided, depth - 1):
                     return True
             return any(_never_negative(rest + slope * worst, depth - 1) for worst in _extremes(atom, rising))
     return False

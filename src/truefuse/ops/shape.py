@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from truefuse.errors import GraphError
 from truefuse.ir import Number, Size, Value, control, primitives, sym
@@ -132,7 +132,7 @@ def pad(x: Value, widths: Sequence[tuple[Size, Size]], mode: str = "constant", v
         folded = sym.mod(i, sym.maximum(2 * size - 2, 1))
         return sym.minimum(folded, 2 * size - 2 - folded)
 
-    rules = {
+    rules: dict[str, Callable[[Size, Size], Size]] = {
         "constant": lambda i, _: i,
         "reflect": reflect,
         "edge": lambda i, n: sym.clamp(i, 0, n - 1),

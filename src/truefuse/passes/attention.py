@@ -44,11 +44,11 @@ def recognize_attention(node: Node, facts: Facts) -> Value | None:
     if not all(isinstance(width, int) and width <= WIDEST_HEAD for width in (scores.q.shape[-1], v.shape[-1])):
         return None
     (q, q_scale), (keys, k_scale) = _unscaled(scores.q), _unscaled(scores.keys)
-    q, k, bias = (
-        None if x is None else primitives.reshape(x, (*v.shape[:-2], *x.shape[-2:]))
-        for x in (q, ops.swapaxes(keys, -1, -2), scores.bias)
-    )
-    assert q is not None and k is not None
+
+    def batched(x: Value) -> Value:
+        return primitives.reshape(x, (*v.shape[:-2], *x.shape[-2:]))
+
+    q, k, bias = batched(q), batched(ops.swapaxes(keys, -1, -2)), None if scores.bias is None else batched(scores.bias)
     result = primitives.attention(q, k, v, bias, scores.scale * q_scale * k_scale, False, "zero" if zeroed else "nan")
     return ops.cast(result, node.output.dtype)
 
@@ -73,7 +73,7 @@ def recognize_literal_mask(node: Node, facts: Facts) -> Value | None:
         causal = True
         # Exporters of float16 models hide a key with the lowest number that the type has.
         hidden = bias <= (np.finfo(np.float16).min if q.dtype is DType.F16 else _ABSORBING)
-        if not np.where(np.tri(*bias.shape[-2:], dtype=bool), bias == 0, hidden).all():
+        if not np.where(np.tri(*bias.shape[-2:], dtype=np.bool_), bias == 0, hidden).all():
             return None
     return primitives.attention(q, k, v, None, node["scale"], causal, node["masked_rows"])
 

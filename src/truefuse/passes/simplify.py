@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from truefuse.ir import DType, Node, Op, Value, primitives, scalar, sym
@@ -40,6 +42,22 @@ def merge_views(node: Node, facts: Facts) -> Value | None:
         primitives.axis_indices(shape), shape
     )
     return primitives.reshape(x, shape) if same else None
+
+
+@rule(Op.VIEW)
+def read_one_part(node: Node, facts: Facts) -> Value | None:
+    """A view that stays inside one part of a concatenation reads that part."""
+    between = [node.inputs[0].node]
+    while between[-1].op in (Op.RESHAPE, Op.TRANSPOSE):
+        between.append(between[-1].inputs[0].node)
+    if (joined := between.pop()).op is not Op.CONCAT or node["fill"] is not None:
+        return None
+    at = list(functools.reduce(lambda at, step: primitives.operand_index(step, at), between, node["at"]))
+    for part in joined.inputs:
+        if sym.in_range(at[joined["axis"]], part.shape[joined["axis"]]):
+            return primitives.view(part, node.output.shape, lambda *_: at)
+        at[joined["axis"]] -= part.shape[joined["axis"]]
+    return None
 
 
 @rule(Op.ELEMENTWISE)
@@ -129,6 +147,7 @@ RULES = (
     merge_reshapes,
     merge_transposes,
     merge_views,
+    read_one_part,
     fold_numbers,
     skip_exact_casts,
     compute_before_broadcast,

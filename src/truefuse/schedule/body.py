@@ -6,7 +6,9 @@ and storing one rounds. Every expression is safe to evaluate at every index in r
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -241,6 +243,17 @@ def is_rounded(x: Scalar, dtype: DType) -> bool:
     if isinstance(x, Fold):
         return x.combine in ("max", "min") and is_rounded(x.body, dtype)
     return isinstance(x, Load) and x.arg.dtype is dtype
+
+
+@contextlib.contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Bodies are walked recursively. Fusion bounds their depth, but above Python's default."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 10_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def walk(*roots: Scalar, skip: Container[Scalar] = ()) -> list[Scalar]:

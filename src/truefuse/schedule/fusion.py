@@ -7,20 +7,23 @@ when it then reads the group's other members only at the positions where those a
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from truefuse.ir import DType, Node, Op, Shape, Value, sym
 from truefuse.ir.interpreter import failure_message
+from truefuse.ir.primitives import operand_index, result_index
 from truefuse.schedule import body
 from truefuse.schedule.body import Fold, Scalar
 from truefuse.schedule.group import Group, Write, loops_group, template_group
 from truefuse.schedule.kernel import Loops
-from truefuse.schedule.lowering import Misfit, Read, operand_index, part_starts, result_index, rounded
+from truefuse.schedule.lowering import Misfit, Read, part_starts, rounded
 from truefuse.schedule.roots import MOST_INLINED_PARTS, ONE_TO_ONE, Roots
 
 _MOST_WORK = 800
 _MOST_EPILOGUE_WORK = 160
+_MOST_COPIED_WORK = 24
 _MOST_PLACEMENTS = 2
 
 Attempt = Callable[[Group, Shape], Scalar]
@@ -106,9 +109,10 @@ class _Fuser:
     def _concat(self, node: Node) -> None:
         """Each part is written in place by the kernel that makes it, and one more kernel copies in the others."""
         axis, starts, value = node["axis"], part_starts(node), node.output
-        left = []
+        left: list[int] = []
+        shared: dict[Shape, tuple[Group, Shape]] = {}
         for position, part in enumerate(node.inputs):
-            if placed := self._in_place(part):
+            if placed := self._in_place(part) or self._beside_its_like(part, shared):
                 group, at, result = placed
                 self._write(
                     group, node, Write(value, (*at[:axis], at[axis] + starts[position], *at[axis + 1 :]), result)
@@ -120,7 +124,7 @@ class _Fuser:
             begin, end = starts[parts[0]], starts[parts[-1] + 1]
             group, at = loops_group((*value.shape[:axis], end - begin, *value.shape[axis + 1 :]), self.stored)
             at = (*at[:axis], at[axis] + begin, *at[axis + 1 :])
-            gaps = (range(a + 1, b) for a, b in zip(parts, parts[1:]) if b > a + 1)
+            gaps = (range(a + 1, b) for a, b in itertools.pairwise(parts) if b > a + 1)
             inside = (body.inside([at[axis] - starts[gap[0]]], [starts[gap.stop] - starts[gap[0]]]) for gap in gaps)
             result = group.lowering.joined(node, parts, at)
             self._commit(group, result)
@@ -145,6 +149,20 @@ class _Fuser:
         if self.placements[part] > _MOST_PLACEMENTS:
             return None
         return self._join(part, lambda group, at: group.lowering.read(part, at))
+
+    def _beside_its_like(
+        self, part: Value, shared: dict[Shape, tuple[Group, Shape]]
+    ) -> tuple[Group, Shape, Scalar] | None:
+        """The copying kernel works out each of its parts at every position, so dear ones get their own."""
+        fresh = loops_group(part.shape, self.stored)
+        if len(body.walk(fresh[0].lowering.read(part, fresh[1]))) <= _MOST_COPIED_WORK:
+            return None
+        group, at = shared.get(part.shape, fresh)
+        if group is not fresh[0] and not self._fits(group, group.lowering.read(part, at)):
+            group, at = fresh
+        shared[part.shape] = group, at
+        self._commit(group, result := group.lowering.read(part, at))
+        return group, at, result
 
     def _write(self, group: Group, node: Node, write: Write) -> None:
         group.writes.append(write)

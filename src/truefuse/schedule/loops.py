@@ -59,9 +59,10 @@ def _divided(kernel: Loops) -> Iterator[tuple[Var, Size]]:
     """Loop variables that are divided by a factor of their extent, with that factor."""
     own = kernel.outer + kernel.inner
     for atom in (atom for node in kernel.nodes for size in node.sizes for atom in sym.atoms(size)):
-        if isinstance(atom, sym.FloorDiv | sym.Mod) and isinstance(atom.a, Var) and atom.a in own:
-            if sym.mod(atom.a.extent, atom.b) == 0 and atom.a.extent != atom.b:
-                yield atom.a, atom.b
+        if not (isinstance(atom, sym.FloorDiv | sym.Mod) and isinstance(atom.a, Var) and atom.a in own):
+            continue
+        if sym.mod(atom.a.extent, atom.b) == 0 and atom.a.extent != atom.b:
+            yield atom.a, atom.b
 
 
 def _is_contiguous(size: Size, high: Var, low: Var) -> bool:

@@ -63,7 +63,7 @@ class Lowering:
             case Op.ELEMENTWISE:
                 return _elementwise(node, [self.read(x, at, guarded) for x in node.inputs])
             case Op.RESHAPE | Op.TRANSPOSE:
-                return self.read(node.inputs[0], operand_index(node, at), guarded)
+                return self.read(node.inputs[0], primitives.operand_index(node, at), guarded)
             case Op.VIEW:
                 inner = primitives.index_at(node["at"], value.shape, at)
                 if node["fill"] is None:
@@ -134,22 +134,6 @@ class Lowering:
 
 def rounded(x: Scalar, dtype: DType) -> Scalar:
     return apply(f"round_{dtype}", x) if dtype.is_half else x
-
-
-def operand_index(node: Node, at: Shape) -> Shape:
-    """Where a one-to-one node reads its operands for the position `at` of its result."""
-    if node.op is Op.RESHAPE:
-        return sym.reshape_index(at, node.output.shape, node.inputs[0].shape)
-    if node.op is Op.TRANSPOSE:
-        return tuple(at[node["perm"].index(axis)] for axis in range(len(at)))
-    return at
-
-
-def result_index(node: Node, at: Shape) -> Shape:
-    """The inverse of `operand_index`."""
-    if node.op is Op.RESHAPE:
-        return sym.reshape_index(at, node.inputs[0].shape, node.output.shape)
-    return tuple(at[axis] for axis in node["perm"]) if node.op is Op.TRANSPOSE else at
 
 
 def part_starts(concat: Node) -> list[Size]:

@@ -65,7 +65,8 @@ def _covers(slot: Size, size: Size) -> bool:
 def _dependencies(launches: Sequence[Access], concurrent: bool) -> tuple[list[tuple[int, ...]], list[int]]:
     writers: dict[Buffer, list[int]] = defaultdict(list)
     readers: dict[Buffer, list[int]] = defaultdict(list)
-    after, ancestors = [], []
+    after: list[tuple[int, ...]] = []
+    ancestors: list[int] = []
     for position, launch in enumerate(launches):
         needed = set() if concurrent or not position else {position - 1}
         for buffer in launch.buffers:

@@ -20,6 +20,7 @@ from truefuse.schedule.roots import base_of
 from truefuse.schedule.task import Buffer, Task
 
 
+@body.deep_recursion()
 def schedule(graph: Graph, checks: list[str]) -> list[Task]:
     """Fuses the graph into kernels and lays out their buffers. The messages of its checks are added to `checks`."""
     graph = with_copies(graph)
@@ -50,7 +51,8 @@ def with_copies(graph: Graph) -> Graph:
 
     A second application changes nothing.
     """
-    known, new, nodes = known_values(graph), {}, []
+    known, nodes = known_values(graph), []
+    new: dict[Value, Value] = {}
 
     def copy(value: Value) -> Value:
         with coming_from(value.node.source):

@@ -61,7 +61,8 @@ def cut(graph: Graph) -> list[Stretch | Node]:
             handed_on[stage].update((x, None) for x in hosts[stage].inputs if x not in row_major)
             items.append(hosts[stage])
         gives = graph.outputs if is_last else tuple(handed_on[stage])
-        own, reads = set(checks[stage]), {}
+        own = set(checks[stage])
+        reads: dict[Value, None] = {}
         pending = [*gives, *(x for node in own for x in node.inputs)]
         while pending:
             value = pending.pop()

@@ -137,8 +137,8 @@ def candidates(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Candidate]:
     elif isinstance(kernel, Attention):
         configs = attention.candidates(kernel, gpu, tf32)
     elif isinstance(kernel, Loops):
-        configs = loops.candidates(kernel, gpu)
-        configs[3:3] = packing.candidates(kernel)
+        direct = loops.candidates(kernel, gpu)
+        configs = [*direct[:3], *packing.candidates(kernel), *direct[3:]]
     else:
         assert isinstance(kernel, Ordered)
         configs = ordered.candidates(kernel)

@@ -51,7 +51,7 @@ def compile_all(kernels: Sequence[Rendered], gpu: Gpu, progress: Callable[[int, 
     results = dict(zip(steps, _compile_each(steps, gpu, progress)))
 
     def whole(kernel: Rendered) -> Compiled | str:
-        own, before = results[kernel], kernel.before and results[kernel.before]
+        own, before = results[kernel], results[kernel.before] if kernel.before else None
         return (
             own
             if isinstance(own, str)
@@ -90,7 +90,7 @@ def _checked(kernel: Rendered, reply: dict[str, Any], gpu: Gpu) -> Compiled | st
         kernel.pointers + len(kernel.symbols) + sum(1 + 2 * len(x.shape) for x in kernel.maps) + HIDDEN_PARAMETERS
     )
     if reply["parameters"] != expected or reply["scratch"] or len(reply["maps"]) != len(kernel.maps):
-        return f"Triton gave it {reply['parameters']} parameters and {reply['scratch']} bytes of scratch, not {expected} and 0"
+        return f"it has {reply['parameters']} parameters, not {expected}, or wants scratch memory from Triton"
     maps = (
         dataclasses.replace(x, swizzle=swizzle, block=(*x.block[:-1], box[-1]))
         for x, (swizzle, box) in zip(kernel.maps, reply["maps"])

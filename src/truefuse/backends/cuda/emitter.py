@@ -284,14 +284,8 @@ class Emitter:
         ):
             inner = self.value(other.args[0])
             return self.let(f"one_plus_erf({inner})", inner.shape)
-        if (
-            node.fn == "div"
-            and isinstance(last, Const)
-            and node.dtype.is_float
-            and abs(math.frexp(last.value)[0]) == 0.5
-        ):
-            if scalars.is_plain(last):
-                return self.value(body.apply("mul", first, body.const(1 / last.value, node.dtype)))
+        if node.fn == "div" and node.dtype.is_float and isinstance(last, Const) and _has_exact_inverse(last):
+            return self.value(body.apply("mul", first, body.const(1 / last.value, node.dtype)))
         plain = scalars.takes_numbers(node)
         args = [
             Term(repr(x.value)) if plain and isinstance(x, Const) and scalars.is_plain(x) else self.value(x)
@@ -360,7 +354,8 @@ class Emitter:
             divisor = b if sym.always_le(1, atom.b) else f"tl.maximum({b}, 1)"
             text = f"{a} {'//' if isinstance(atom, sym.FloorDiv) else '%'} {divisor}"
         else:
-            text = f"floor_{'div' if isinstance(atom, sym.FloorDiv) else 'mod'}({self.as_index(a.text)}, {self.as_index(b.text)})"
+            function = "floor_div" if isinstance(atom, sym.FloorDiv) else "floor_mod"
+            text = f"{function}({self.as_index(a.text)}, {self.as_index(b.text)})"
         return self.let(text, broadcast(a, b), "o")
 
     def _retry_until_swapped(self, store: Store, pointer: Term, value: Term, masks: Sequence[Term]) -> None:
@@ -381,6 +376,10 @@ def flattened(**groups: Sequence[Var]) -> tuple[dict[Var, Size], list[Var]]:
     """One variable for each group of loops, and the old variables in terms of those."""
     flat = [sym.loop_var(name, extent(variables)) for name, variables in groups.items()]
     return {old: at for new, group in zip(flat, groups.values()) for old, at in merged(group, new).items()}, flat
+
+
+def _has_exact_inverse(x: Const) -> bool:
+    return scalars.is_plain(x) and abs(math.frexp(x.value)[0]) == 0.5
 
 
 def _conjunction(masks: Sequence[Term]) -> str:

@@ -137,16 +137,12 @@ def _pointwise(kernel: Loops, gpu: Gpu) -> Iterator[Pointwise]:
             warps = 4 if points / copies >= 128 * gpu.processors else 2
             tile = 32 * warps * each
             across = transposed if transposed is not blocked else None
+            columns = min(math.gcd(sym.divisor(last.extent), 64), tile)
             if across is not None:
                 columns = min(power_of_two(sym.hint(across.extent)), 32)
                 yield Pointwise(max(tile // columns, 32), warps, across, columns, blocked, copies)
-            elif not is_light and last is not blocked and len(kernel.outer) > 1 and _shares_work(kernel, last):
-                columns = min(math.gcd(sym.divisor(last.extent), 64), tile)
-                yield Pointwise(
-                    *((tile // columns, warps, last, columns) if columns >= 8 else (tile, warps, None, 1)),
-                    blocked,
-                    copies,
-                )
+            elif not is_light and last is not blocked and columns >= 8 and _shares_work(kernel, last):
+                yield Pointwise(tile // columns, warps, last, columns, blocked, copies)
             else:
                 yield Pointwise(tile, warps, None, 1, blocked, copies)
 

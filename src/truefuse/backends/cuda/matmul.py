@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from truefuse.backends.cuda import scalars, tma
 from truefuse.backends.cuda.emitter import Emitter, Term, flattened
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.source import Rendered, Scratch, finish, preload, wait_for_inputs
+from truefuse.backends.cuda.tma import Described
 from truefuse.engine.plan import Space, TensorMap
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Load, Rewriter, Scalar
-from truefuse.schedule.kernel import Contraction, extent, merged
+from truefuse.schedule.kernel import Contraction, Vars, extent, merged
 
 _SMALL_TILE = 4096
 
@@ -49,15 +50,15 @@ class Tiles:
         rows = zip((var.extent for var in kernel.m), self.box) if self.box else [(extent(kernel.m), self.m)]
         return extent(kernel.batch) * sym.product(sym.ceildiv(*side) for side in (*rows, (extent(kernel.n), self.n)))
 
-    def left(self, kernel: Contraction) -> tma.Described | None:
+    def left(self, kernel: Contraction) -> Described | None:
         if self.box:
             return tma.image(kernel, self.box, self.k)
         return tma.operand(kernel.a, *_axes(kernel, kernel.m, kernel.k, self.m, self.k))
 
-    def right(self, kernel: Contraction, width: int) -> tma.Described | None:
+    def right(self, kernel: Contraction, width: int) -> Described | None:
         return tma.operand(kernel.b, *_axes(kernel, kernel.n, kernel.k, width, self.k))
 
-    def result(self, kernel: Contraction, width: int) -> tma.Described | None:
+    def result(self, kernel: Contraction, width: int) -> Described | None:
         store = kernel.stores[0]
         if len(kernel.stores) > 1 or store.mask is not body.TRUE or not store.arg.dtype.is_half or self.box:
             return None
@@ -159,9 +160,7 @@ class _Writer:
             for strip, b in zip(self.strips, rights):
                 e.line(f"{strip.acc} = tl.dot({a}, {b}, {strip.acc}{precision(self.kernel.dtype, t.tf32)})")
 
-    def _operand(
-        self, strip: _Strip, hook: Scalar, found: tma.Described | None, shape: tuple[int, int], axis: int
-    ) -> Term:
+    def _operand(self, strip: _Strip, hook: Scalar, found: Described | None, shape: tuple[int, int], axis: int) -> Term:
         """A tile whose `axis` is summed over."""
         e = self.e
         if found is not None:
@@ -176,7 +175,7 @@ class _Writer:
             )
             return e.operand(hook, self.kernel.dtype, shape)
 
-    def _through_map(self, strip: _Strip, found: tma.Described) -> tuple[str, str]:
+    def _through_map(self, strip: _Strip, found: Described) -> tuple[str, str]:
         """The name of the descriptor, and the position of this tile in it."""
         self.maps.append(found.layout)
         at = (sym.recombine(sym.substitute(sym.substitute(x, strip.mapping), self.corner)) for x in found.at)
@@ -219,7 +218,5 @@ def precision(dtype: DType, tf32: bool) -> str:
     return f', input_precision="{"tf32" if tf32 else "ieee"}"' * (dtype is DType.F32)
 
 
-def _axes(
-    kernel: Contraction, rows: Sequence[Var], columns: Sequence[Var], *block: int
-) -> tuple[list[Sequence[Var]], list[int]]:
+def _axes(kernel: Contraction, rows: Vars, columns: Vars, *block: int) -> tuple[list[Vars], list[int]]:
     return ([kernel.batch, rows, columns], [1, *block]) if kernel.batch else ([rows, columns], [*block])

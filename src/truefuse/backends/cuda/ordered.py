@@ -44,7 +44,7 @@ class Scan:
 
 @dataclass(frozen=True)
 class Rank:
-    """Sorts by counting, for each of `rows` elements, those that go before it. That needs no exchange between blocks."""
+    """Sorts by counting, for each of `rows` elements, those that go before it. Blocks exchange nothing."""
 
     rows: int
     columns: int

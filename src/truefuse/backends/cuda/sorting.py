@@ -42,7 +42,7 @@ def _along_rows(x: Value, at: Value) -> Value:
 
 
 def _merge_pairs(keys: Value, order: Value, descending: bool, most: int) -> tuple[Value, Value]:
-    """Merges neighbouring sorted runs: an element's new place is its own plus the count of those ahead in the other run."""
+    """Merges neighbouring sorted runs: an element moves back by the count of those ahead in the other run."""
     shape, run = keys.shape, sym.hint(keys.shape[-1])
     others = primitives.view(keys, shape, lambda *i: replaced(i, keys.ndim - 2, i[-2] + 1 - 2 * (i[-2] % 2)))
     is_second = ops.cast(ops.iota(shape, lambda *i: i[-2] % 2), DType.BOOL)

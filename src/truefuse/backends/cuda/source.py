@@ -75,9 +75,8 @@ def wait_for_inputs(e: Emitter, kernel: Kernel, gpu: Gpu, blocks: Size, early: S
             share = max(math.ceil(size / sharers / 1024), 4) * 1024
             with e.block(f"if tl.program_id(0) < {math.ceil(size / share)}"):
                 start = e.let(f"tl.program_id(0) * {share}")
-                e.line(
-                    f"prefetch(arg{arg.position} + {start} // {arg.dtype.itemsize}, tl.minimum({size} - {start}, {share}))"
-                )
+                address = f"arg{arg.position} + {start} // {arg.dtype.itemsize}"
+                e.line(f"prefetch({address}, tl.minimum({size} - {start}, {share}))")
     preload(e, early, weights_only=True)
     e.line("gdc_wait()", "gdc_launch_dependents()")
 

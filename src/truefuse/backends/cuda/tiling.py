@@ -23,6 +23,8 @@ _LATENCY = 300
 _SPLIT_LATENCY = 1200
 _LAUNCH = 1500
 
+_MOST_RANKED = 32
+
 
 def suits_tensor_cores(kernel: Contraction) -> bool:
     m, n, k = (sym.hint(extent(group)) for group in (kernel.m, kernel.n, kernel.k))
@@ -32,8 +34,9 @@ def suits_tensor_cores(kernel: Contraction) -> bool:
 def candidates(kernel: Contraction, gpu: Gpu, tf32: bool) -> list[Tiles]:
     """The best estimates first, but with each further tile of a kind already listed put further back."""
     pending = {tiles: _estimate(kernel, gpu, tiles) for tiles in _feasible(kernel, gpu, tf32)}
+    pending = {tiles: pending[tiles] for tiles in sorted(pending, key=pending.__getitem__)[: 3 * _MOST_RANKED]}
     ranked: list[Tiles] = []
-    while pending and len(ranked) < 40:
+    while pending and len(ranked) < _MOST_RANKED:
         ranked.append(best := min(pending, key=pending.__getitem__))
         del pending[best]
         for other in pending:

@@ -12,10 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from truefuse.backends.cuda.compiler import Compiled
+from truefuse.backends.cuda.source import Scratch
 from truefuse.engine.cuda.driver import Block, Device, cu, ok
 from truefuse.engine.cuda.launch import Function, Launcher, chain
 from truefuse.engine.plan import KernelCode, Space
 from truefuse.ir import sym
+from truefuse.schedule.body import Arg
 from truefuse.schedule.kernel import Kernel
 
 _CHAINED = 8
@@ -34,7 +36,7 @@ class Trial:
 
     @property
     def sizes(self) -> list[int]:
-        arrays = (*self.kernel.args, *self.compiled.rendered.scratch)
+        arrays: list[Arg | Scratch] = [*self.kernel.args, *self.compiled.rendered.scratch]
         return [(sym.hint(x.size) * x.dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT for x in arrays]
 
     @property

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from truefuse.engine.plan import TensorMap
-from truefuse.ir import Size, Var, sym
+from truefuse.ir import Size, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Load, NonNegative, Scalar
-from truefuse.schedule.kernel import Contraction, extent, merged
+from truefuse.schedule.kernel import Contraction, Vars, extent, merged
 
 _MOST_AXES = 5
 _LONGEST_SIDE = 256
@@ -33,24 +35,31 @@ class Described:
     at: tuple[Size, ...]
 
 
-def matrix(arg: Arg, offset: Size, groups: Sequence[Sequence[Var]], block: Sequence[int]) -> Described | None:
+def matrix(arg: Arg, offset: Size, groups: Sequence[Vars], block: Sequence[int]) -> Described | None:
     """An unmasked access as a strided array, with one axis for each group of loops."""
+    if (whole := _matrix(arg, offset, tuple(groups))) is None or max(block) > _LONGEST_SIDE:
+        return None
+    return Described(dataclasses.replace(whole.layout, block=tuple(block)), whole.at)
+
+
+@functools.lru_cache(64)
+def _matrix(arg: Arg, offset: Size, groups: tuple[Vars, ...]) -> Described | None:
     flat = [sym.loop_var(f"axis{i}", extent(group)) for i, group in enumerate(groups)]
     mapping = {old: at for group, var in zip(groups, flat) for old, at in merged(group, var).items()}
     offset, axes = sym.recombine(sym.substitute(offset, mapping)), []
-    for group, var, size in zip(groups, flat, block):
+    for group, var in zip(groups, flat):
         if (stride := sym.coefficient_of(offset, var)) is None:
             return None
-        axes.append(Axis(var.extent, stride, size, sym.flatten(group, [x.extent for x in group])))
+        axes.append(Axis(var.extent, stride, 1, sym.flatten(group, [x.extent for x in group])))
     return _described(arg, sym.substitute(offset, dict.fromkeys(flat, 0)), axes)
 
 
-def operand(hook: Scalar, groups: Sequence[Sequence[Var]], block: Sequence[int]) -> Described | None:
-    is_plain = isinstance(hook, Load) and hook.mask is body.TRUE
-    return matrix(hook.arg, hook.offset, groups, block) if isinstance(hook, Load) and is_plain else None
+def operand(hook: Scalar, groups: Sequence[Vars], block: Sequence[int]) -> Described | None:
+    return matrix(hook.arg, hook.offset, groups, block) if isinstance(hook, Load) and hook.mask is body.TRUE else None
 
 
-def image(kernel: Contraction, box: Sequence[int], depth: int) -> Described | None:
+@functools.lru_cache(64)
+def image(kernel: Contraction, box: tuple[int, ...], depth: int) -> Described | None:
     """A convolution's image, read in boxes of pixels. What lies outside it arrives as zeros, which is its padding."""
     a, ranges = kernel.a, _masked_ranges(kernel.a)
     if not isinstance(a, Load) or ranges is None or kernel.batch or sym.mod(kernel.k[-1].extent, depth) != 0:
@@ -72,6 +81,7 @@ def image(kernel: Contraction, box: Sequence[int], depth: int) -> Described | No
     return _described(a.arg, offset, axes) if ranges.keys() <= {axis.at for axis in axes} else None
 
 
+@functools.lru_cache(64)
 def best_box(kernel: Contraction, rows: int) -> tuple[int, ...] | None:
     """Powers of two, one for each loop of `m`, that multiply to `rows` and overhang least. Wide boxes win ties."""
     ranges = _masked_ranges(kernel.a) or {}
@@ -84,6 +94,7 @@ def best_box(kernel: Contraction, rows: int) -> tuple[int, ...] | None:
     return min(boxes, key=lambda box: (math.prod(-(-n // side) for n, side in zip(sizes, box)), box), default=None)
 
 
+@functools.lru_cache(64)
 def _masked_ranges(hook: Scalar) -> Mapping[sym.Expr, Size] | None:
     """A load's mask as positions that must each lie in range(size), if it is no more than that."""
     conditions = list(body.conjuncts(hook.mask)) if isinstance(hook, Load) else []

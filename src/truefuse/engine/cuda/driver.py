@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from truefuse.errors import DeviceError
 
-cu: Any
-try:
-    from cuda.bindings import driver as cu
-except ImportError:
-    cu = None
+cu: Any = None
+with contextlib.suppress(ImportError):
+    cu = importlib.import_module("cuda.bindings.driver")
 
 _KEPT_IN_POOL = 1 << 30
 

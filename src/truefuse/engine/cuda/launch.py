@@ -63,7 +63,7 @@ class Launcher:
         self.node.kernelParams = ctypes.addressof(self._parameters)
 
     def point_at(self, pointers: Sequence[int]) -> Launcher:
-        self._words[: len(pointers)] = pointers
+        self._words[: len(pointers)] = list(pointers)
         for layout, address in zip(self.code.maps, self._map_addresses):
             if pointers[layout.arg] != self._pointers[layout.arg] and not self.is_empty:
                 encoded = _encode(layout, pointers[layout.arg], self.symbols)

@@ -1,0 +1,120 @@
+"""Each rewrite fires where it should, stays away where it would be wrong, and keeps the graph's values."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.cuda.programs import F16, F32, Maker
+from truefuse import ops
+from truefuse.ir import DType, Op, Tracer, interpret, sym
+from truefuse.passes.pipeline import optimize
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def optimized(build, op, lanes=1):
+    """The nodes of one kind that are left."""
+    with Tracer() as tracer:
+        outputs = build(maker := Maker(tracer))
+    graph = tracer.finish(outputs)
+    result = optimize(graph, lambda graph: graph, lanes)
+    for got, want in zip(*(interpret(each, maker.inputs, maker.parameters) for each in (result, graph)), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+    return [node for node in result.nodes if node.op is op]
+
+
+def spelled_out(adjust, axis=-1, guard=False):
+    def build(m):
+        q, k, v = (m.input(F32, 2, 3, 6, 8) for _ in range(3))
+        mask = m.random.random((2, 1, 6, 6)) > 0.3
+        mask[0, 0, 2] = False
+        weights = ops.softmax(adjust(ops.matmul(q * 0.5, ops.swapaxes(k, -1, -2)), m.given(mask), m), axis)
+        return [ops.matmul(ops.where(ops.isnan(weights), 0.0, weights) if guard else weights, v)]
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("adjust", "guard"),
+    [
+        (lambda s, mask, m: s / 3.0, False),
+        (lambda s, mask, m: (s + m.input(F32, 6, 6)) * 0.7, False),
+        (lambda s, mask, m: ops.where(mask, s, LOWEST), False),
+        (lambda s, mask, m: ops.where(~mask, -math.inf, s * 2.0), False),
+        (lambda s, mask, m: ops.where(mask, s, -math.inf), True),
+    ],
+)
+def test_attention_is_recognised_with_its_scale_and_mask(adjust, guard):
+    assert len(optimized(spelled_out(adjust, guard=guard), Op.ATTENTION)) == 1
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        spelled_out(lambda s, mask, m: s, axis=-2),
+        spelled_out(lambda s, mask, m: ops.where(mask, s, -3.0)),
+        spelled_out(lambda s, mask, m: ops.tanh(s)),
+    ],
+)
+def test_what_only_resembles_attention_is_left_alone(build):
+    assert not optimized(build, Op.ATTENTION)
+
+
+@pytest.mark.parametrize(("offset", "causal"), [(0, True), (1, False)])
+def test_only_the_causal_mask_becomes_the_causal_flag(offset, causal):
+    def build(m):
+        q = m.input(F32, 2, 5, 4)
+        return [ops.attention(q, q, q, ops.constant(np.tri(5, k=offset, dtype=bool)))]
+
+    (node,) = optimized(build, Op.ATTENTION)
+    assert (node["causal"], len(node.inputs)) == (causal, 3 if causal else 4)
+
+
+def test_a_mask_that_is_a_parameter_is_never_read():
+    def build(m):
+        q, m.parameters["mask"] = m.input(F32, 2, 5, 4), np.zeros((5, 5), np.float32)
+        return [ops.attention(q, q, q, ops.parameter("mask", F32, (5, 5)))]
+
+    assert len(optimized(build, Op.ATTENTION)[0].inputs) == 4
+
+
+def test_sibling_layers_merge_even_if_one_has_no_bias():
+    def build(m):
+        x = m.input(F32, 5, 16)
+        layers = [ops.linear(x, m.weight(F32, 8 * n, 16), m.weight(F32, 8 * n) if n > 1 else None) for n in (1, 2, 3)]
+        return [*map(ops.transpose, layers), ops.tanh(ops.linear(x, m.weight(F32, 8, 16)))]
+
+    assert sorted(node.output.shape[-1] for node in optimized(build, Op.MATMUL)) == [8, 48]
+
+
+@pytest.mark.parametrize("length", [4096, 4099, sym.symbol("length", 1, hint=5003)], ids=str)
+def test_long_reductions_are_split(length):
+    def build(m):
+        x = m.given(m.draw(F32, (2, length)) + 50, (2, length))
+        return [ops.var(x, 1), ops.max(-x, 1), ops.mean(x, 1)]
+
+    reductions = optimized(build, Op.REDUCE, lanes=64)
+    assert all(sym.hint(node.inputs[0].shape[axis]) < 2048 for node in reductions for axis in node["axes"])
+
+
+def test_a_round_trip_is_dropped_only_through_a_wider_type():
+    assert not optimized(lambda m: [ops.cast(ops.cast(m.input(F32, 4), DType.F64), F32)], Op.ELEMENTWISE)
+    assert len(optimized(lambda m: [ops.cast(ops.cast(m.input(F32, 4), F16), F32)], Op.ELEMENTWISE)) == 2
+
+
+@pytest.mark.parametrize(("fill", "views"), [(0.0, 0), (1.0, 1)])
+def test_only_zero_padding_moves_into_a_convolution(fill, views):
+    widths = [(0, 0), (0, 0), (1, 2), (0, 1)]
+    assert (
+        len(optimized(lambda m: [m.conv(ops.pad(m.input(F32, 1, 2, 4, 4), widths, value=fill), 3, 3)], Op.VIEW))
+        == views
+    )
+
+
+@pytest.mark.parametrize(("start", "concats"), [(3, 0), (2, 1)])
+def test_a_slice_of_one_part_skips_the_concatenation(start, concats):
+    def build(m):
+        return [ops.narrow(ops.transpose(ops.concat([m.input(F32, 2, 3), m.input(F32, 2, 4)], 1)), 0, start, 3)]
+
+    assert len(optimized(build, Op.CONCAT)) == concats
