@@ -11,14 +11,15 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from truefuse.backends.cpu import lanes, packing, tiles
+from truefuse.backends.cpu import packing, tiles
+from truefuse.backends.cpu.depthwise import is_strided_image
 from truefuse.backends.cpu.function import Function, with_result
 from truefuse.backends.cpu.tiles import RowTable, Tile, stretch
-from truefuse.backends.cpu.vectors import VectorWriter, parts
+from truefuse.backends.cpu.vectors import VectorWriter
 from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Indirect, Load
+from truefuse.schedule.body import Load
 from truefuse.schedule.kernel import Contraction, Store, Vars, extent, merged, typical_step
 
 _LONGEST_CHUNK = 768
@@ -152,8 +153,8 @@ class _Product:
         if self.taps is not None:
             start = body.substitute(self.kernel.a, {**self.flat, **dict.fromkeys(self.run, 0)})
             assert isinstance(start, Load)
-            with writer.loop(row, first, first + count), writer.loops(self.taps):
-                table.put((row - first) * self.tap_count + packing.position(self.taps), start)
+            with writer.loop(row, first, first + count):
+                self._point_at_taps(table, (row - first) * self.tap_count, self.taps, start)
             return
         # An odd number of cache lines for each row keeps a tile's rows in different sets of the cache.
         step = sym.ceildiv(self.depth, 32) * 32 + 16
@@ -163,6 +164,18 @@ class _Product:
         table.point_into(copy, self.block_rows, step)
         with writer.loop(row, first, first + count):
             writer.stores([Store(copy, (row - first) * step + packing.position((*outer, run)), element)], (*outer, run))
+
+    def _point_at_taps(self, table: RowTable, first: Size, taps: Vars, start: Load) -> None:
+        writer, entry, header = self.writer, first + packing.position(taps), ""
+        if start.mask is not body.TRUE and is_strided_image(self.kernel):
+            # A window lies inside the image if two opposite corners do, and most windows do.
+            corners = (dict.fromkeys(taps, 0), {tap: tap.extent - 1 for tap in taps})
+            inside = body.all_of(body.substitute(start.mask, corner) for corner in corners)
+            with writer.block(f"if ({writer.value(inside)})"), writer.loops(taps):
+                table.put(entry, Load(start.arg, start.offset, body.TRUE))
+            header = "else"
+        with writer.block(header) if header else writer.barrier(), writer.loops(taps):
+            table.put(entry, start)
 
     def _chunks(self) -> tuple[Var, int, Size]:
         """A counter for the stretches of k, and the taps and the depth of a whole one."""
@@ -233,11 +246,8 @@ class _Product:
     ) -> tiles.Wanted | None:
         """Lists the lines that the store hooks of these rows will read and write, if those may be far away."""
         writer, tile = self.writer, self.tile
-        found = [
-            (x.arg, sym.substitute(x.offset, {self.column: left}))
-            for x in parts(stores)
-            if isinstance(x, Load | Store) and x.arg.position >= 0 and self._is_far(x)
-        ]
+        far = tiles.far_accesses(stores, self.row, self.column, tile)
+        found = [(access.arg, sym.substitute(access.offset, {self.column: left})) for access in far]
         if not found:
             return None
         wanted = tiles.Wanted(writer, 2 * tile.rows * sum(tiles.lines(arg, tile.columns) for arg, _ in found))
@@ -248,14 +258,6 @@ class _Product:
             for arg, offset in found:
                 wanted.add(arg, offset, tile.columns)
         return wanted
-
-    def _is_far(self, access: Load | Store) -> bool:
-        if self.row not in sym.variables(access.offset) or any(
-            isinstance(x, Indirect) for x in sym.atoms(access.offset)
-        ):
-            return False
-        large = sym.bounds(access.arg.size)[1] * access.arg.dtype.itemsize > tiles.PRIVATE_CACHE // 4
-        return large and lanes.stride(access.offset, self.column, self.tile.lanes) == 1
 
     def _panel(self, left: Var, width: Size) -> str:
         """The address of this piece's panel, which is packed now unless it was at build time."""

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from truefuse.backends.cpu import lanes
 from truefuse.backends.cpu.packing import position
-from truefuse.backends.cpu.vectors import VectorWriter
+from truefuse.backends.cpu.vectors import VectorWriter, parts
 from truefuse.backends.cpu.writer import Routine, Writer
 from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Arg, Load, Scalar
+from truefuse.schedule.body import Arg, Indirect, Load, Scalar
 from truefuse.schedule.kernel import Store, Vars, extent
 
 MEMORY_RATE = 4.0
@@ -86,6 +86,16 @@ class Wanted:
     def add(self, arg: Arg, offset: Size, count: int) -> None:
         """Lists `count` adjacent elements. They need not exist, because a prefetch cannot fault."""
         self.writer.line(f"{self.end} = want({self.end}, {self.writer.address(arg, offset)}, {lines(arg, count)});")
+
+
+def far_accesses(stores: Sequence[Store], row: Var, column: Var, tile: Tile) -> Iterator[Load | Store]:
+    """Where store hooks read or write along the rows of a tensor that is too large to count on being cached."""
+    for access in parts(stores):
+        if isinstance(access, Load | Store) and access.arg.position >= 0 and row in sym.variables(access.offset):
+            large = sym.bounds(access.arg.size)[1] * access.arg.dtype.itemsize > PRIVATE_CACHE // 4
+            direct = not any(isinstance(atom, Indirect) for atom in sym.atoms(access.offset))
+            if large and direct and lanes.stride(access.offset, column, tile.lanes) == 1:
+                yield access
 
 
 def lines(arg: Arg, count: int) -> int:

@@ -110,7 +110,7 @@ def render(kernel: Contraction, isa: Isa, plan: Blocking) -> Function:
 
     writer = VectorWriter(kernel, isa)
     # The extra cache line keeps the same plane of successive tiles in different sets of the cache.
-    depth = sym.ceildiv(channel.extent, 16) * 16
+    depth = math.ceil(sym.hint(channel.extent) / 16) * 16
     image_step, sums_step = plane.extent * depth + 16, plane.extent * tile.columns + 16
     image = writer.reserve("image", DType.F32, plan.count * image_step)
     sums = writer.reserve("sums", DType.F32, plan.count * sums_step)
@@ -128,11 +128,14 @@ def render(kernel: Contraction, isa: Isa, plan: Blocking) -> Function:
                 with writer.loops((y, x)):
                     pixels.put(y * (side + 2) + x, _pixel(kernel, _positions(counters, side, (y, x))))
                 planes = writer.address(image, (number - first) * image_step)
-                writer.line(f"tf_winograd_in_{side}({pixels.pointer}, {channel.extent}, {planes}, {depth});")
+                steps = f"{depth}, {writer.index(side * kernel.windows[1].step)}, {image_step}"
+                writer.line(
+                    f"tf_winograd_in_{side}(&(image_tile){{{pixels.pointer}, {channel.extent}, {planes}, {steps}}});"
+                )
         with writer.loop(plane):
             start = (panel * plane.extent + plane) * plane_size
             wanted = None
-            if 4 * (image.size + sums.size + plane.extent * plane_size) > tiles.PRIVATE_CACHE:
+            if 4 * sym.hint(image.size + sums.size + plane.extent * plane_size) > tiles.PRIVATE_CACHE:
                 wanted = tiles.Wanted(
                     writer, plan.count * (tiles.lines(image, depth) + tiles.lines(sums, tile.columns))
                 )
@@ -167,8 +170,12 @@ def render(kernel: Contraction, isa: Isa, plan: Blocking) -> Function:
                 writer.loop(x, *x_range),
                 writer.vector_loop(column, left, left + width),
             ):
-                for store in with_result(kernel.stores, result, dict.fromkeys(kernel.n, column)):
+                stores = with_result(kernel.stores, result, dict.fromkeys(kernel.n, column))
+                for store in stores:
                     writer.store(store)
+                for far in tiles.far_accesses(stores, x, column, tile):
+                    ahead = writer.address(far.arg, sym.substitute(far.offset, {x: x + side}))
+                    writer.line(f"__builtin_prefetch({ahead}, 0, 2);")
     writer.links.add(_ROUTINE)
     return Function.of("winograd", kernel, writer, extent((block, panel)), ((weights.position, packer),))
 

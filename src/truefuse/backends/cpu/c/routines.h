@@ -51,8 +51,15 @@ void tf_transpose(const f32 *square, i64 count, f32 *rows, i64 step);
 /* Copies planes to pixels of a multiple of four channels. */
 void tf_interleave(const f32 *planes, i64 channels, i64 pixels, f32 *out);
 
-/* Winograd's transforms for one tile of n × n outputs, which reads (n + 2)² pixels and has as many planes. */
-void tf_winograd_in_2(const f32 *const *pixels, i64 channels, f32 *planes, i64 plane_step);
-void tf_winograd_in_4(const f32 *const *pixels, i64 channels, f32 *planes, i64 plane_step);
+/* Winograd's transforms for one tile of n × n outputs, which reads (n + 2)² pixels and has as many planes. Those are
+   more streams than the hardware follows, so the next tile's are prefetched: they lie this many floats further on. */
+typedef struct {
+    const f32 *const *pixels;
+    i64 channels;
+    f32 *planes;
+    i64 plane_step, next_pixels, next_planes;
+} image_tile;
+
+void tf_winograd_in_2(const image_tile *), tf_winograd_in_4(const image_tile *);
 void tf_winograd_out_2(const f32 *planes, i64 channels, f32 *outputs);
 void tf_winograd_out_4(const f32 *planes, i64 channels, f32 *outputs);

@@ -32,18 +32,29 @@ INLINE void backward(int n, const vf32 *m, vf32 *y) {
     y[3] = m[5] + NEAR * NEAR * NEAR * near_odd + FAR * FAR * FAR * far_odd;
 }
 
-INLINE void transform_in(int n, const f32 *const *pixels, i64 channels, f32 *planes, i64 plane_step) {
+INLINE void transform_in(int n, const image_tile *tile) {
+    const f32 *const *pixels = tile->pixels;
+    i64 channels = tile->channels, plane_step = tile->plane_step;
+    i64 next_pixels = tile->next_pixels, next_planes = tile->next_planes;
     for (i64 channel = 0; channel < channels; channel += LANES) {
         vboolean live = vfirst(channels - channel);
         vf32 halfway[6][6], from[6], to[6];
         for (int y = 0; y < n + 2; y++) {
-            UNROLLED for (int x = 0; x < n + 2; x++) from[x] = vload_where_f32(pixels[y * (n + 2) + x] + channel, live);
+            UNROLLED for (int x = 0; x < n + 2; x++) {
+                const f32 *pixel = pixels[y * (n + 2) + x] + channel;
+                from[x] = vload_where_f32(pixel, live);
+                if (x >= 2) __builtin_prefetch(pixel + next_pixels, 0, 2);
+            }
             forward(n, from, to);
             UNROLLED for (int x = 0; x < n + 2; x++) halfway[x][y] = to[x];
         }
         for (int x = 0; x < n + 2; x++) {
             forward(n, halfway[x], to);
-            UNROLLED for (int y = 0; y < n + 2; y++) vstore_f32(planes + (y * (n + 2) + x) * plane_step + channel, to[y]);
+            f32 *plane = tile->planes + x * plane_step + channel;
+            UNROLLED for (int y = 0; y < n + 2; y++, plane += (n + 2) * plane_step) {
+                vstore_f32(plane, to[y]);
+                __builtin_prefetch(plane + next_planes, 0, 2);
+            }
         }
     }
 }
@@ -63,10 +74,7 @@ INLINE void transform_out(int n, const f32 *planes, i64 channels, f32 *outputs) 
     }
 }
 
-#define DEFINE_TRANSFORMS(n)                                                                       \
-    void tf_winograd_in_##n(const f32 *const *pixels, i64 channels, f32 *planes, i64 plane_step) { \
-        transform_in(n, pixels, channels, planes, plane_step);                                     \
-    }                                                                                              \
-    void tf_winograd_out_##n(const f32 *planes, i64 channels, f32 *outputs) { transform_out(n, planes, channels, outputs); }
-DEFINE_TRANSFORMS(2)
-DEFINE_TRANSFORMS(4)
+void tf_winograd_in_2(const image_tile *tile) { transform_in(2, tile); }
+void tf_winograd_in_4(const image_tile *tile) { transform_in(4, tile); }
+void tf_winograd_out_2(const f32 *planes, i64 channels, f32 *outputs) { transform_out(2, planes, channels, outputs); }
+void tf_winograd_out_4(const f32 *planes, i64 channels, f32 *outputs) { transform_out(4, planes, channels, outputs); }
