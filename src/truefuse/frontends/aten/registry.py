@@ -27,9 +27,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from truefuse.errors import UnsupportedError
 from truefuse.ir import DType, Shape, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class RefusedError(UnsupportedError):
+    """Declines a node for which PyTorch's decomposition would not give eager's result either."""
 
 
 class Call(Protocol):

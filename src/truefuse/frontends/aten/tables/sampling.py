@@ -8,7 +8,7 @@ from typing import Any
 
 from truefuse import ops
 from truefuse.errors import UnsupportedError
-from truefuse.frontends.aten.registry import Call, converts
+from truefuse.frontends.aten.registry import Call, RefusedError, converts
 from truefuse.ir import DType, Size, Value, sym
 
 # ATen's GridSamplerInterpolation and GridSamplerPadding.
@@ -129,7 +129,7 @@ def _target(x: Value, given: Sequence[Any], call: Call) -> tuple[list[Size], lis
 
 def _interpolate(x: Value, sizes: Sequence[Size], scales: Any, mode: str, align_corners: bool, **options: Any) -> Value:
     if not x.dtype.is_float:
-        raise UnsupportedError("PyTorch interpolates integer images in fixed point, which is not reproduced")
+        raise RefusedError("PyTorch interpolates integer images in fixed point, which is not reproduced")
     if align_corners:
         return ops.resize(x, sizes, mode, "align_corners")
     return ops.resize(x, sizes, mode, scales=scales, **options)
