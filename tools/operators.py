@@ -36,6 +36,7 @@ work with the operators in the last row. Sparse, nested, quantised and float8 te
 - Random operators draw other numbers than eager, from a seed that PyTorch's generator gives on each call. A
   `generator=` argument is refused.
 - Integer division by zero gives zero.
+- Among equal elements, `sort`, `topk` and their relatives take the first, where eager leaves the choice open.
 - A parameter that is returned as a result is a copy.
 - A call raises `InputError` if its sizes would change the number of results of `split`, make `squeeze` drop an axis or
   take another branch of the model's Python code; if an input that the model writes to overlaps another; or if an input
@@ -45,7 +46,7 @@ work with the operators in the last row. Sparse, nested, quantised and float8 te
 
 `python -m sweeps.opinfo` compiles the samples of every entry in `torch.testing._internal`'s database and compares
 values, dtypes, strides and aliasing with eager. It fails if one sample is wrong, or if fewer than 450 float32 entries
-compile whole. It takes `--dtype`, `--device` and `--jobs`.
+compile whole. It takes `--dtype`, `--device`, `--dynamic`, `--samples` and `--jobs`.
 """
 
 ONNX = """\

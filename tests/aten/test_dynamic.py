@@ -50,11 +50,25 @@ def test_derived_sizes_and_integer_inputs():
     )
 
 
-def test_a_branch_on_a_size_is_checked_at_each_call():
-    compiled = convert(lambda x: x + 1 if x.shape[0] % 2 == 0 else x - 1, (torch.zeros(4),), None, ({0: Dim.AUTO},))
-    assert_same(compiled(torch.zeros(6)), torch.ones(6))
-    with pytest.raises(InputError, match="traced for sizes"):
-        compiled(torch.zeros(5))
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x + 1 if x.shape[0] % 2 == 0 else x - 1,
+        lambda x: x + x.new_tensor([x.shape[0] // 3 / 2]),
+        lambda x: x + torch.linspace(1, 2, x.shape[0] // 3).sum(),
+    ],
+    ids=["branch", "frozen float", "frozen int"],
+)
+def test_what_tracing_took_for_granted_is_checked_at_each_call(f):
+    compiled = convert(f, (torch.zeros(6),), None, ({0: Dim.AUTO},))
+    assert_same(compiled(torch.zeros(8)), f(torch.zeros(8)))
+    with pytest.raises(InputError):
+        compiled(torch.zeros(9))
+
+
+def test_a_decomposition_takes_a_dynamic_input_with_gaps_and_an_offset():
+    calls = [(torch.randn(n, 9)[1:, 2:6],) for n in (5, 8)]
+    assert_matches_eager(lambda x: x.nanmean(0), calls[0], None, AUTO, calls[1:])
 
 
 def test_a_number_stays_on_the_device_until_it_is_a_size():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from tests.aten.harness import assert_matches_eager, convert
 from truefuse import ops
-from truefuse.errors import InputError
+from truefuse.errors import InputError, UnsupportedError
 from truefuse.frontends.aten.meta import TORCH_DTYPES
 from truefuse.frontends.aten.promotion import result_type
 from truefuse.ir import DType
@@ -45,7 +45,18 @@ def test_floats_at_the_edges():
 def test_integers_wrap_and_round_as_in_eager(dtype):
     f = together(
         *(torch.floor_divide, torch.remainder, torch.pow, torch.gcd, torch.bitwise_left_shift, torch.true_divide),
-        lambda a, b: (a >> b, a * 100, a**5, a.clamp(2, 100), a.sum(), a.prod(0), a.sqrt(), a > 2.5, a.ceil()),
+        lambda a, b: (
+            a >> b,
+            a * 100,
+            a**5,
+            a.clamp(2, 100),
+            a.clamp(-3, 50),
+            a.sum(),
+            a.prod(0),
+            a.sqrt(),
+            a > 2.5,
+            a.ceil(),
+        ),
     )
     a, b = torch.tensor([0, 1, -1, 2, -7, 96, 127]), torch.tensor([1, 2, 3, -1, -2, 7, 8, 64])
     assert_matches_eager(f, (a[:, None].to(dtype), b.to(dtype)))
@@ -133,6 +144,17 @@ def test_complex_rotary_embeddings_and_spectra(device):
     assert_matches_eager(lambda *args: [y.contiguous() for y in f(*args)], arguments, device)
 
 
+def test_a_spectrum_is_written_through_its_views():
+    def f(x, weight):
+        modes = torch.zeros(x.shape[0], 3, x.shape[2] // 2 + 1, dtype=torch.complex64)
+        modes[:, :, :2] = torch.einsum("bix,iox->box", torch.fft.rfft(x)[:, :, :2], weight)
+        modes.transpose(0, 1)[0].imag.zero_()
+        return torch.fft.irfft(modes), modes, modes[:, 1:].real, weight[1], torch.tensor(x.shape)
+
+    weight, sizes = torch.randn(2, 3, 2, dtype=torch.complex64), ({0: torch.export.Dim.AUTO}, None)
+    assert_matches_eager(f, (torch.randn(4, 2, 8), weight), None, sizes, [(torch.randn(5, 2, 8), weight)])
+
+
 @pytest.mark.parametrize("size", [3, 6])
 def test_linear_systems(size):
     def f(a, b):
@@ -174,6 +196,11 @@ def test_experts_with_uneven_and_empty_groups():
     x, weights = torch.randn(20, 8).bfloat16(), torch.randn(4, 8, 16).bfloat16()
     calls = [(x, weights, torch.tensor(ends, dtype=torch.int32)) for ends in ([1, 7, 13, 20], [0, 0, 20, 20])]
     assert_matches_eager(torch._grouped_mm, calls[0], more_inputs=calls[1:])
+
+
+def test_a_decomposition_that_rounds_differently_is_not_used():
+    with pytest.raises(UnsupportedError, match="fixed point"):
+        convert(lambda x: F.interpolate(x, (3, 3), mode="bilinear"), (torch.ones(1, 3, 4, 4, dtype=torch.uint8),))
 
 
 def test_backward_operators():

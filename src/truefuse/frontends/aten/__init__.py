@@ -1,6 +1,7 @@
 """The PyTorch frontend: turns graphs of ATen operators into the IR."""
 
 from truefuse.frontends.aten import tables as tables
+from truefuse.frontends.aten import tracing_fixes
 from truefuse.frontends.aten.boundary import Boundary
 from truefuse.frontends.aten.dispatch import has_converter
 from truefuse.frontends.aten.importer import (
@@ -32,3 +33,5 @@ __all__ = [
     "unsupported_nodes",
     "with_observed_strides",
 ]
+
+tracing_fixes.apply()

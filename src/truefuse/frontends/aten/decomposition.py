@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.meta import Meta, metas_of
 from truefuse.frontends.aten.schema import each, is_composite, leaves, unbind
-from truefuse.ir import Shape, Size, sym
+from truefuse.ir import Size, sym
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class _Recorder(TorchDispatchMode):
             return self._device(argument)
         if not isinstance(argument, Blank):
             return argument
-        shape: Shape = each(self.stand_in, argument.shape)
+        shape = each(self.stand_in, argument.shape)
         strides = each(self.stand_in, argument.strides or sym.dense_strides(shape, argument.order))
         tensor = torch.empty_strided(shape, strides, dtype=argument.dtype, device=self._device(argument.device))
         if argument.offset != 0:

@@ -16,10 +16,10 @@ from truefuse.frontends.aten import decomposition, schema
 from truefuse.frontends.aten.addressing import SPECIAL
 from truefuse.frontends.aten.decomposition import Autocast, Blank, Slot, Symbolic
 from truefuse.frontends.aten.memory import Opaque, Tensor
-from truefuse.frontends.aten.meta import SYMBOLIC, Meta, dtype_of, example, to_numpy
+from truefuse.frontends.aten.meta import SYMBOLIC, Meta, dtype_of, example, share_memory, to_numpy
 from truefuse.frontends.aten.pairs import packed
 from truefuse.frontends.aten.promotion import Wrapped
-from truefuse.frontends.aten.registry import Converter, built_in
+from truefuse.frontends.aten.registry import Converter, RefusedError, built_in
 from truefuse.frontends.aten.schema import each, leaves
 from truefuse.frontends.aten.symbols import Symbols
 from truefuse.ir import DType, Shape, Size, Value, sym
@@ -131,6 +131,8 @@ class Dispatcher:
             if (twin := schema.plain_twin(op)) is not None:
                 results = self._compute(twin, schema.rebind(op, bound, twin), metas)
                 return self._deliver(op, bound, metas, results)
+        except RefusedError:
+            raise
         except UnsupportedError as error:
             declined = error
         try:
@@ -231,7 +233,8 @@ class Dispatcher:
             return given if isinstance(argument, SYMBOLIC) else argument
         meta = argument.meta
         shape = tuple(map(_symbolic, argument.value.shape, meta.shape))
-        is_plain = meta.is_dense and not sym.is_static(*argument.value.shape)
+        is_known = all(map(argument.symbols.knows, meta.strides))
+        is_plain = not is_known or (meta.is_dense and not sym.is_static(*argument.value.shape))
         strides = None if is_plain else tuple(map(_symbolic, argument.strides, meta.strides))
         return Blank(meta.dtype, shape, meta.order, strides, _symbolic(argument.offset, meta.offset), meta.device)
 
@@ -297,4 +300,4 @@ def _sharing(op: OpOverload, bound: Bound, metas: Any) -> str:
     except RuntimeError:
         # Stand-ins for sizes that depend on data need not fit each other.
         return "view" if schema.returns_view(op) and base.meta.dtype == first[0].dtype else "copy"
-    return "same" if result is args[0] else "view" if torch._C._is_alias_of(result, args[0]) else "copy"
+    return "same" if result is args[0] else "view" if share_memory(result, args[0]) else "copy"

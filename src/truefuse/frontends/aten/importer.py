@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
@@ -16,7 +18,7 @@ from truefuse import ops
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.boundary import Argument, Boundary
 from truefuse.frontends.aten.memory import Opaque, Tensor
-from truefuse.frontends.aten.meta import SYMBOLIC, Meta, dtype_of, to_numpy
+from truefuse.frontends.aten.meta import SYMBOLIC, Meta, dtype_of, share_memory, to_numpy
 from truefuse.frontends.aten.promotion import Wrapped
 from truefuse.frontends.aten.results import Results
 from truefuse.frontends.aten.schema import each, leaves
@@ -105,7 +107,7 @@ def isolate(node: fx.Node) -> fx.GraphModule:
             copies[given] = graph.placeholder(given.name)
             copies[given].meta["val"] = traced_value(given)
     for given in inner:
-        setattr(root, given.name, fx.graph_module._get_attr(node.graph.owning_module, str(given.target)))
+        setattr(root, given.name, operator.attrgetter(str(given.target))(node.graph.owning_module))
         copies[given] = graph.get_attr(given.name)
     graph.output(graph.node_copy(node, copies.__getitem__))
     return fx.GraphModule(root, graph)
@@ -150,7 +152,7 @@ class _Importer:
         known = [(node, self.weights[node.name].tensor, x) for node, x in held if node.name in self.weights]
         written = [tensor for _, tensor, x in known if isinstance(x, Tensor) and x.writes]
         # A buffer that is a view of a written one changes too.
-        return {node.name for node, x, _ in known if node.users and any(torch._C._is_alias_of(x, y) for y in written)}
+        return {node.name for node, x, _ in known if node.users and any(share_memory(x, y) for y in written)}
 
     def finish(self) -> Imported:
         output = self.module.graph.output_node()
@@ -250,13 +252,10 @@ class _Importer:
         return self.attributes[id(attribute)]
 
     def _model_conditions(self, shape_env: Any) -> None:
-        """Makes each call check that its sizes take the branches that the model's own Python code took when traced."""
+        """Makes each call check that tracing at its sizes would have given this graph."""
         for guard in shape_env.guards:
-            place, condition = guard.sloc.framework_loc, shape_env.replace(guard.expr)
-            file = getattr(place, "filename", TORCH_FOLDER)
-            # PyTorch's own guards choose strides and kernels. Converters check what they need themselves.
-            in_model = not file.startswith(TORCH_FOLDER) or file.startswith(f"{TORCH_FOLDER}_dynamo/variables")
-            if in_model and condition.free_symbols <= self.symbols.sizes.keys():
+            condition = shape_env.replace(guard.expr)
+            if _shaped_the_graph(guard) and condition.free_symbols <= self.symbols.sizes.keys():
                 self.symbols.require(condition, f"the model was traced for sizes at which {condition} holds")
 
     def _report(self, node: fx.Node, result: Any) -> None:
@@ -267,3 +266,14 @@ class _Importer:
                 for tree in ([self.env[given] for given in node.all_input_nodes], result)
             )
             self.options.on_node(f"{source_of(node)} by {used}: ({operands}) -> ({results})")
+
+
+def _shaped_the_graph(guard: Any) -> bool:
+    """Whether the model branched on a guard, or a number was frozen by it. The others only chose strides and kernels."""
+    file = getattr(guard.sloc.framework_loc, "filename", TORCH_FOLDER)
+    if not file.startswith(TORCH_FOLDER) or file.startswith(f"{TORCH_FOLDER}_dynamo/variables"):
+        return True
+    if not isinstance(guard.expr, sympy.Eq) or "_prims_common" in file:
+        return False
+    # A remainder of zero is a test for alignment.
+    return guard.expr.rhs.is_number and not (guard.expr.rhs == 0 and "Mod" in type(guard.expr.lhs).__name__)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from truefuse import ops
 from truefuse.errors import UnsupportedError
-from truefuse.frontends.aten.meta import Meta
+from truefuse.frontends.aten.meta import Meta, example
 from truefuse.frontends.aten.pairs import Complex
 from truefuse.frontends.aten.symbols import Symbols
 from truefuse.ir import Node, Op, Shape, Size, Tracer, Value, Var, primitives, sym
@@ -50,6 +50,8 @@ class Tensor:
     def offset(self) -> Size:
         if self.symbols.knows(self.meta.offset):
             return self.symbols.size(self.meta.offset)
+        if not self.parent:
+            return example(self.meta.offset)  # only offsets from this one matter
         # PyTorch gives a symbol of its own to the offset of a slice whose start comes from data.
         index: Shape = (0,) * self.value.ndim
         for node in reversed(self.steps()):
@@ -80,7 +82,7 @@ class Tensor:
         """The reshapes, transposes, views and bitcasts that lead from the owner to this tensor."""
         if not (self.parent and self.replay):
             return []
-        return self.parent.steps() + _steps(self.replay, self.parent.value)
+        return self.parent.steps() + steps_of(self.replay, self.parent.value)
 
     def in_memory_order(self) -> Replay:
         """The function that flattens this tensor's contents as they lie in memory."""
@@ -90,7 +92,8 @@ class Tensor:
         return lambda value: ops.reshape(ops.transpose(value, order), (value.size,))
 
 
-def _steps(replay: Replay, like: Value) -> list[Node]:
+def steps_of(replay: Replay, like: Value) -> list[Node]:
+    """The chain of nodes that a view takes of a value such as `like`."""
     # Traced on a value of unknown contents, for which no operator takes a short cut.
     with Tracer() as scratch:
         start = scratch.input("start", like.dtype, like.shape)
@@ -99,9 +102,7 @@ def _steps(replay: Replay, like: Value) -> list[Node]:
     while value is not start:
         node = value.node
         if node.op not in (Op.RESHAPE, Op.TRANSPOSE, Op.VIEW) and node.attrs.get("fn") != "bitcast":
-            raise UnsupportedError(
-                "it shares memory with a complex tensor, or with one whose elements have another size"
-            )
+            raise UnsupportedError("it shares memory with a tensor whose elements have another size, or are conjugated")
         nodes.append(node)
         value = node.inputs[0]
     return nodes[::-1]
@@ -118,7 +119,7 @@ def _index_before(node: Node, index: Shape) -> Shape:
 
 def _write_through(replay: Replay, whole: Value, part: Value) -> Value:
     """`whole`, changed so that its view `replay` holds `part`."""
-    nodes, stages = _steps(replay, whole), [whole]
+    nodes, stages = steps_of(replay, whole), [whole]
     for node in nodes[:-1]:
         stages.append(node.clone([stages[-1]]).output)
     for node, before in reversed(list(zip(nodes, stages))):

@@ -26,6 +26,10 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return _DTYPES.get(dtype) or DType.of(str(dtype).removeprefix("torch."))
 
 
+def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
+
+
 def real_pairs(tensor: torch.Tensor) -> torch.Tensor:
     """A complex tensor as the IR holds it, and any other as it is."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

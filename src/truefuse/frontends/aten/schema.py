@@ -35,6 +35,7 @@ class Parameter:
 @functools.cache
 def parameters(op: OpOverload) -> tuple[Parameter, ...]:
     found = []
+    argument: Any
     for argument in op._schema.arguments:
         kind, default = str(argument.real_type), argument.default_value
         if "ScalarType" in kind and isinstance(default, int):

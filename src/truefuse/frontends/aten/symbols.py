@@ -24,11 +24,17 @@ Range = tuple[int, float, int | None]
 """The least and the greatest value of a symbol, and the one to tune for."""
 
 _LEAST = -(2**62)
+
+
+def _over(function: Callable[[Size, Size], Size]) -> Callable[..., Size]:
+    return lambda *sizes: functools.reduce(function, sizes)
+
+
 _SIZE_FUNCTIONS: dict[str, Callable[..., Size]] = {
-    "Add": lambda *terms: sym.total(terms),
-    "Mul": lambda *factors: sym.product(factors),
-    "Max": lambda *sizes: functools.reduce(sym.maximum, sizes),
-    "Min": lambda *sizes: functools.reduce(sym.minimum, sizes),
+    "Add": _over(operator.add),
+    "Mul": _over(operator.mul),
+    "Max": _over(sym.maximum),
+    "Min": _over(sym.minimum),
     "Abs": lambda size: sym.maximum(size, -size),
     "Identity": lambda size: size,
     "ModularIndexing": lambda size, divisor, modulus: sym.mod(sym.floordiv(size, divisor), modulus),
@@ -78,7 +84,7 @@ _VALUE_FUNCTIONS: dict[str, Callable[..., Value]] = {
         for name in ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
     },
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), _in_float(operator.truediv)),
-    "Not": operator.invert,
+    "Not": lambda value: ~value,
     "Abs": ops.abs,
     "Identity": lambda value: value,
     "ToFloat": _in_float(lambda value: value),
@@ -120,14 +126,14 @@ class Symbols:
         finally:
             self.sizes, self.on_device = saved
 
-    def declare(self, given: Sequence[torch.SymInt]) -> None:
+    def declare(self, given: Sequence[Any]) -> None:
         """Makes symbols for the sizes that callers give. One that cannot be solved for its symbols becomes a symbol."""
         pending = [size for size in given if size.node.expr.free_symbols]
         while pending := [size for size in pending if not self.knows(size)]:
             unknowns = [(size, size.node.expr.free_symbols - self.sizes.keys()) for size in pending]
             solvable = [(size, *free) for size, free in unknowns if len(free) == 1 and _is_linear(size.node.expr)]
             size, part = solvable[0] if solvable else (pending[0], pending[0].node.expr)
-            name = part.name if part.is_Symbol else f"size{len(self.sizes)}"
+            name = part.name if isinstance(part, sympy.Symbol) else f"size{len(self.sizes)}"
             self.sizes[part] = sym.symbol(name, *self._range(size, part))
 
     def knows(self, number: Any) -> bool:

@@ -119,6 +119,8 @@ class Walker:
             return self._customised(converter, target, args, kwargs, metas_of(traced))
         if isinstance(target, OpOverload):
             if traced is None and target._schema.returns:
+                if not (node.users or target._schema.is_mutable):
+                    return None  # a question about dtypes or devices, whose answer is already in the graph
                 raise UnsupportedError("it has no traced value in meta['val']")
             result = self.dispatcher.call(target, args, kwargs, metas_of(traced))
             if torch.Tag.inplace_view in target.tags and args[0] in self.inputs and result is not args[0]:

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
+import torch
 
 from truefuse import ops
 from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten.meta import TORCH_DTYPES
 from truefuse.frontends.aten.promotion import Operand, aligned, as_value, floating, opmath, promote, result_type
 from truefuse.frontends.aten.registry import Call, converts
 from truefuse.frontends.aten.tables.views import expand
@@ -178,8 +180,12 @@ def clamp(x: Value, lo: Operand | None, hi: Operand | None) -> Value:
     dtype = result_type(x, lo, hi)
     result = ops.cast(x, dtype)
     for bound, limit in ((lo, ops.maximum), (hi, ops.minimum)):
-        if isinstance(bound, int) and dtype.is_integer:
-            bound = min(max(bound, dtype.lowest), dtype.highest)
+        if isinstance(bound, int) and dtype.is_integer and dtype.convert(bound) != bound:
+            # Releases of PyTorch differ in whether such a bound wraps or saturates, so ask this one.
+            end = torch.tensor(
+                dtype.lowest if limit is ops.maximum else dtype.highest, dtype=TORCH_DTYPES[dtype], device="cpu"
+            )
+            bound = int(end.clamp(min=bound) if limit is ops.maximum else end.clamp(max=bound))
         if bound is not None:
             result = limit(*aligned([result, as_value(bound, dtype)]))
     return result

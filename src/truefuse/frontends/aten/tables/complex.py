@@ -9,11 +9,12 @@ from typing import Any
 
 from truefuse import ops
 from truefuse.errors import UnsupportedError
-from truefuse.frontends.aten.pairs import Complex
+from truefuse.frontends.aten.memory import steps_of
+from truefuse.frontends.aten.pairs import Complex, packed
 from truefuse.frontends.aten.promotion import aligned, as_value
 from truefuse.frontends.aten.registry import BUILT_IN, Call, converts, qualified
 from truefuse.frontends.aten.schema import each, leaves
-from truefuse.ir import DType, Size, Value, sym
+from truefuse.ir import DType, Node, Op, Size, Value, primitives, sym
 
 with_complex = functools.partial(converts, on_complex=True)
 
@@ -44,19 +45,52 @@ def _part_by_part(name: str, data: Sequence[int] = (0,)) -> None:
             given = each(lambda x: x.real if isinstance(x, Complex) else x, given)
             return real.function(*given, **options, **({"call": call} if real.wants_call else {}))
 
-        first, second = run("real"), run("imag")
-        return [*map(Complex, first, second)] if isinstance(first, list) else Complex(first, second)
+        return Complex(run("real"), run("imag"))
 
     converter.__name__ = name.partition(".")[0]
     with_complex(name)(converter)
 
 
-_LINEAR = """
+def _view_of_pairs(name: str) -> None:
+    """Declares a view that carries the axis of pairs along, so that it can be written through."""
+
+    def converter(x: Complex, *arguments: Any, call: Call, **options: Any) -> Any:
+        real = BUILT_IN[qualified(name)]
+        given = each(lambda other: other.real if isinstance(other, Complex) else other, arguments)
+
+        def run(part: Value) -> Any:
+            return real.function(part, *given, **options, **({"call": call} if real.wants_call else {}))
+
+        def lifted(position: int, like: Value) -> Complex:
+            pairs = packed(x)
+            for node in steps_of(lambda part: leaves(run(part))[position], x.real) if like.size != 0 else ():
+                pairs = _with_pairs(node, pairs)
+            return Complex.of(pairs) if like.size != 0 else Complex(like, like)
+
+        results = run(x.real)
+        return [lifted(*pair) for pair in enumerate(results)] if isinstance(results, list) else lifted(0, results)
+
+    converter.__name__ = name.partition(".")[0]
+    with_complex(name)(converter)
+
+
+def _with_pairs(node: Node, pairs: Value) -> Value:
+    shape = node.output.shape
+    if node.op is Op.RESHAPE:
+        return primitives.reshape(pairs, (*shape, 2))
+    if node.op is Op.TRANSPOSE:
+        return ops.transpose(pairs, (*node["perm"], len(shape)))
+    return ops.view(pairs, (*shape, 2), lambda *i: (*primitives.index_at(node["at"], shape, i[:-1]), i[-1]))
+
+
+_VIEWS = """
     alias detach lift_fresh view.default reshape _unsafe_view view_as reshape_as flatten.using_ints unflatten.int
     unsqueeze squeeze permute transpose.int t mT numpy_T movedim expand expand_as slice.Tensor select.int narrow
-    split.Tensor split_with_sizes chunk unbind.int diagonal.default unfold cat stack repeat flip roll tril triu
-    index.Tensor index_select gather neg sum mean cumsum prims.broadcast_in_dim
+    split.Tensor split_with_sizes chunk unbind.int diagonal.default unfold prims.broadcast_in_dim
 """
+_LINEAR = "cat stack repeat flip roll tril triu index.Tensor index_select gather neg sum mean cumsum"
+for _name in _VIEWS.split():
+    _view_of_pairs(_name)
 for _name in _LINEAR.split():
     _part_by_part(_name)
 for _name in ("slice_scatter", "select_scatter", "copy", "fill"):

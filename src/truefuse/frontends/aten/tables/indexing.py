@@ -142,7 +142,8 @@ def searchsorted(
 ) -> Value:
     if sorter is not None:
         boundaries = ops.take_along_axis(boundaries, sorter, -1, negative=False)
-    found = ops.searchsorted(*_common(boundaries, x), right or side == "right")
+    boundaries, x = _common(boundaries, x)
+    found = ops.searchsorted(boundaries, x, right or side == "right")
     return ops.cast(found, DType.I32 if out_int32 else DType.I64)
 
 

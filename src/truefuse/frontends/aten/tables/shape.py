@@ -132,12 +132,13 @@ def assert_async(x: Value, message: str = "an assertion in the model failed") ->
 
 @converts("sym_constrain_range", "sym_constrain_range_for_size")
 def constrain_range(number: Any, *, min: int | None, max: int | None) -> None:
-    for lo, hi in ((min, number), (number, max)):
-        message = f"a number in the model must lie in [{min}, {max}]"
-        if lo is not None and hi is not None and isinstance(number, Wrapped):
-            ops.check(number.value >= lo if hi is number else number.value <= hi, message)
-        elif lo is not None and hi is not None:
-            ops.assume_le(lo, hi, message)
+    message = f"a number in the model must lie in [{min}, {max}]"
+    given = number.value if isinstance(number, Wrapped) else number
+    for slack in ([] if min is None else [given - min]) + ([] if max is None else [max - given]):
+        if isinstance(slack, Value):
+            ops.check(slack >= 0, message)
+        else:
+            ops.assume_le(0, slack, message)
 
 
 @converts("_assert_tensor_metadata", "record_stream")
