@@ -195,6 +195,7 @@ TRANSFORMERS = {
         backbone_out_indices=[0, 1, 2, 3],
         neck_hidden_sizes=[8, 16, 24, 32],
         fusion_hidden_size=16,
+        initializer_range=0.15,
     ),
     "swin2sr": from_transformers(
         "Swin2SRForImageSuperResolution", pixels(16), image_size=16, embed_dim=16, depths=[2], num_heads=[2]
@@ -221,7 +222,7 @@ def load(name):
     model.eval().requires_grad_(False)
     # Many start with zero heads, biases and layer scales, behind which a wrong result would go unseen.
     for parameter in model.parameters():
-        if parameter.min() == parameter.max():
+        if parameter.max() - parameter.min() < 0.01:
             parameter.add_(0.1 * torch.randn_like(parameter))
     _calibrate(model, inputs)
     return model, inputs

@@ -60,6 +60,11 @@ def test_training_updates_the_running_statistics(norm):
     assert_matches_eager(step, inputs())
 
 
+def test_an_empty_batch_leaves_the_running_statistics_alone():
+    _, variance, mean = inputs()
+    assert_matches_eager(lambda x, *running: F.batch_norm(x, *running, training=True), (draw(0, 6), mean, variance))
+
+
 def test_weight_norm():
     assert_matches_eager(nn.utils.parametrizations.weight_norm(nn.Conv2d(6, 3, 2)), inputs()[:1])
 

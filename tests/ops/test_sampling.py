@@ -67,6 +67,11 @@ def test_each_aten_name():
     assert_matches_eager(program, (*planar(), *volume()))
 
 
+def test_cudnn_grid_sampler_is_bilinear_with_zeros_and_aligned_corners():
+    sampled = convert(lambda x, grid: aten.cudnn_grid_sampler(x, grid), planar())(*planar())
+    torch.testing.assert_close(sampled, F.grid_sample(*planar(), "bilinear", "zeros", True))
+
+
 @pytest.mark.gpu
 def test_cudnn_grid_sampler():
     assert_matches_eager(lambda x, grid: aten.cudnn_grid_sampler(x, grid), planar(), "cuda")

@@ -114,6 +114,8 @@ def batch_norm(
     *,
     call: Call,
 ) -> Value:
+    if 0 in x.shape:
+        return x
     return ops.batch_norm(x, *_statistics(x, mean, variance, training, momentum, call), weight, bias, eps)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from truefuse import ops
 from truefuse.errors import UnsupportedError
-from truefuse.frontends.aten.registry import converts
+from truefuse.frontends.aten.registry import Call, converts
 from truefuse.ir import Value
 
 Layer = Callable[..., Sequence[Value]]
@@ -27,7 +27,9 @@ def _register(name: str, layer: Layer) -> None:
         train: bool,
         bidirectional: bool,
         batch_first: bool,
-    ) -> list[Value]:
+        *,
+        call: Call,
+    ) -> list[Value | None]:
         directions, finals = 1 + bidirectional, []
         each = len(parameters) // (depth * directions)
         x = ops.swapaxes(x, 0, 1) if batch_first else x
@@ -43,7 +45,9 @@ def _register(name: str, layer: Layer) -> None:
                 outputs.append(output)
                 finals.append(final)
             x = ops.concat(outputs, -1)
-        return [ops.swapaxes(x, 0, 1) if batch_first else x, *map(ops.stack, zip(*finals))]
+        # Exported without `tracing_fixes`, the states may have a shape that is not eager's. Those cannot be used.
+        states = [ops.stack(parts) if len(call.shape(1)) == 3 else None for parts in zip(*finals)]
+        return [ops.swapaxes(x, 0, 1) if batch_first else x, *states]
 
     @converts(f"{name}_cell")
     def cell(x: Value, state: Value | Sequence[Value], *weights: Any) -> Value | Sequence[Value]:
