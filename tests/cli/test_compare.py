@@ -137,6 +137,7 @@ def test_files_as_editors_save_them(tmp_path, encode):
         (lambda text: "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (lambda text: re.sub(r'.{8}",', '",', text), "'x' cannot be read"),
         (lambda text: '[{"x": [[1, 2], [3]]}]', "'x' cannot be read"),
+        (lambda text: text.replace("ndarray", "other"), "polygraphy_class"),
         (lambda text: '[{"x": [1], "x": [2]}]', "twice"),
         (lambda text: "[" * 100_000, "not a file of inputs"),
         (lambda text: '[{"y": [[1, 2, 3]]}]', "no input 'x'"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from truefuse.build.retarget import retarget
 from truefuse.build.settings import Settings
 from truefuse.cli.files import Tensors
 from truefuse.cli.log import Log
@@ -27,6 +26,8 @@ class EngineSource(Source):
 
     def build(self, settings: Settings, spans: Mapping[str, Span], example: Tensors | None, log: Log) -> Engine:
         """Rebuilds it for another machine. Its shapes and types were fixed by the first build."""
+        from truefuse.build.retarget import retarget
+
         if spans or settings.autocast:
             raise self.cannot("change its shapes or precision: convert the model that it was built from")
         return retarget(self.engine, settings, [example] if example else [])

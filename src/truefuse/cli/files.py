@@ -204,4 +204,6 @@ def _decode_array(value: Any) -> Any:
             import torch
 
             return torch.load(io.BytesIO(base64.b64decode(text)), map_location="cpu", weights_only=True)
+        case dict():
+            raise ValueError('an array is a list, or has "polygraphy_class": "ndarray" and base64 text under "array"')
     return value
