@@ -71,7 +71,9 @@ def test_chaotic_iteration_passes_kernel_by_kernel(device):
             x = torch.sin(layer(x) * 8)
         return x
 
-    verification = checked(Lambda(iterate, layer=nn.Linear(32, 32)), torch.randn(16, 32), device=device)
+    verification = checked(
+        Lambda(iterate, layer=nn.Linear(32, 32)), torch.randn(16, 32), device=device, disable_tf32=True
+    )
     assert set(outcomes(verification).values()) == {"rounding"}
     assert verification.trace[0].error < verification.trace[-1].error / 100
 
