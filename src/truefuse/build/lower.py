@@ -10,6 +10,7 @@ import numpy as np
 from truefuse import ops
 from truefuse.backends.base import Backend, Call, Options
 from truefuse.engine import plan as p
+from truefuse.engine.cpu import CACHE_LINE
 from truefuse.ir import Graph, Node, Op, Value, interpret, sym, validate
 from truefuse.ir.interpreter import failure_message
 from truefuse.passes.pipeline import optimize
@@ -58,11 +59,19 @@ def pack_weights(folding: Graph, parameters: Mapping[str, np.ndarray]) -> list[n
     def keep(value: Value, array: np.ndarray) -> np.ndarray:
         if value in outputs:
             # As plain words, which NumPy copies far faster than 16-bit floats.
-            packed[value] = np.array(array.view(f"u{array.itemsize}"), order="C").view(array.dtype)
+            words = _on_cache_line(array.nbytes).view(f"u{array.itemsize}").reshape(array.shape)
+            words[...] = array.view(words.dtype)
+            packed[value] = words.view(array.dtype)
         return packed.get(value, array)
 
     interpret(folding, (), parameters, observe=keep)
     return [packed[value] for value in folding.outputs]
+
+
+def _on_cache_line(size: int) -> np.ndarray:
+    """Bytes that the CPU runtime can use where they lie, without a second copy."""
+    room = np.empty(size + CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE :][:size]
 
 
 @dataclass(frozen=True)

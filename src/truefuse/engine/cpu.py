@@ -145,18 +145,22 @@ class BoundCpuSegment:
 
         self._places = [[place(ref) for ref in launch.args] for launch in segment.launches]
         words: list[int] = []
-        self._starts, scratch = [], 0
+        self._starts, scratch, shared_scratch = [], 0, 0
         for launch, places in zip(segment.launches, self._places):
             kernel = runtime.plan.kernels[launch.kernel]
             private, work, *sizes = (int(sym.evaluate(size, symbols)) for size in kernel.scalars)
             pieces, scratch = sym.evaluate(kernel.grid[0], symbols), max(scratch, private)
+            shared = work >= SHARED_WORK and pieces > 1
+            shared_scratch = max(shared_scratch, private * shared)
             self._starts.append(8 * len(words))
-            words += [runtime.entries[launch.kernel], pieces, work >= SHARED_WORK, len(places), len(sizes)]
+            words += [runtime.entries[launch.kernel], pieces, shared, len(places), len(sizes)]
             words += [*sizes, *itertools.chain.from_iterable(places)]
         self._table = (ctypes.c_int64 * len(words))(*words)
-        # Each thread's scratch memory follows the slots, and starts with a line that the pool uses.
-        self._scratch_start, self._scratch_step = slots[-1], CACHE_LINE + _aligned(scratch)
-        self._arena_size = self._scratch_start + runtime.threads * self._scratch_step
+        # Each thread's scratch memory starts with a line that the pool uses. The caller's comes last, because it may
+        # need more: it alone runs the launches that are not shared.
+        self._scratch_step = -(CACHE_LINE + _aligned(shared_scratch))
+        self._scratch_start = slots[-1] - (runtime.threads - 1) * self._scratch_step
+        self._arena_size = self._scratch_start + CACHE_LINE + _aligned(scratch)
         outputs = (sym.evaluate(sym.product(spec.shape), symbols) * spec.dtype.itemsize for spec in segment.outputs)
         self._large_outputs = [
             (i, size) for i, size in enumerate(outputs, len(segment.reads)) if size >= 2 * _HUGE_PAGE

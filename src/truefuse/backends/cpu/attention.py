@@ -13,7 +13,7 @@ from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Fold, Load, Scalar, apply, const
-from truefuse.schedule.kernel import Attention, Store, extent
+from truefuse.schedule.kernel import Attention, Store, extent, merged
 
 _QUERIES = 24
 """In a piece. It is a whole number of tiles of most heights."""
@@ -53,6 +53,7 @@ def by_tiles(kernel: Attention, isa: Isa) -> Function:
     first_tile, second_tile = tiles.best_tile(isa, _QUERIES, keys, depths), tiles.best_tile(isa, _QUERIES, widths, keys)
     score_step, sum_step = _padded(key, first_tile) + 16, _padded(width, second_tile)
     block = sym.loop_var("block", sym.ceildiv(query.extent, _QUERIES))
+    streams = 4 * keys * (depths + widths) > tiles.PRIVATE_CACHE // 2
 
     writer = VectorWriter(kernel, isa)
     queries = writer.reserve("queries", DType.F32, _QUERIES * depth.extent)
@@ -73,15 +74,17 @@ def by_tiles(kernel: Attention, isa: Isa) -> Function:
         seen = _visible_keys(writer, kernel, first + count)
         with writer.loop(panel := sym.loop_var("panel", sym.ceildiv(seen.extent, first_tile.columns))):
             left = panel * first_tile.columns
-            operands = {"panel": writer.address(packed_keys, left * depth.extent), "c": writer.address(scores, left)}
             tiles.multiply(
                 writer,
                 first_tile,
                 rows=query_rows.pointer,
                 count=count,
                 depth=depth.extent,
+                panel=writer.address(packed_keys, left * depth.extent),
+                c=writer.address(scores, left),
                 c_step=score_step,
-                **operands,
+                soon=writer.address(packed_keys, (left + first_tile.columns) * depth.extent),
+                soon_step=_pace(first_tile) * streams,
             )
         held = Load(scores, row * score_step + seen, body.TRUE)
         shift, inverse = Load(shifts, row, body.TRUE), Load(inverses, row, body.TRUE)
@@ -91,23 +94,61 @@ def by_tiles(kernel: Attention, isa: Isa) -> Function:
             _exponentiate(writer, kernel, held, seen, shift, inverse)
         panel = sym.loop_var("panel", sym.ceildiv(width.extent, second_tile.columns))
         chunk = sym.loop_var("chunk", sym.maximum(sym.ceildiv(seen.extent, _KEYS), 1))
+        wanted = _want_operands(writer, kernel, piece, block)
         with writer.loops((panel, chunk)):
+            start = (panel * key.extent + chunk * _KEYS) * second_tile.columns
             tiles.multiply(
                 writer,
                 second_tile,
+                wanted,
                 rows=score_rows.pointer,
                 count=count,
                 start=chunk * _KEYS,
                 depth=sym.minimum(seen.extent - chunk * _KEYS, _KEYS),
-                panel=writer.address(packed_values, (panel * key.extent + chunk * _KEYS) * second_tile.columns),
+                panel=writer.address(packed_values, start),
+                soon=writer.address(packed_values, start + _KEYS * second_tile.columns),
+                soon_step=_pace(second_tile) * streams,
                 c=writer.address(sums, panel * second_tile.columns),
                 c_step=sum_step,
                 accumulate=chunk,
             )
+            writer.line(f"{wanted.end} = {wanted.first};")
         result = apply("mul", Load(sums, row * sum_step + width, body.TRUE), inverse)
         with writer.barrier(), writer.loop(query, first, first + count):
             writer.stores(with_result(kernel.stores, result), [width])
     return Function.of("attention", kernel, writer, extent((*kernel.batch, block)))
+
+
+def _pace(tile: Tile) -> int:
+    """The bytes to prefetch at each step, for the next panel to arrive while a piece's tiles pass over this one."""
+    return 4 * tile.columns // math.ceil(_QUERIES / tile.rows)
+
+
+def _want_operands(writer: Writer, kernel: Attention, piece: Var, block: Var) -> tiles.Wanted:
+    """Lists this piece's outputs, the next piece's queries, and its share of the next head's keys and values."""
+    row, heads = sym.loop_var("row", _QUERIES), (*kernel.batch, block)
+
+    def rows_of(at: Size, var: Var) -> dict[Var, Size]:
+        position = merged(heads, at)
+        return {**position, var: position[block] * _QUERIES + row}
+
+    runs = [
+        (kernel.stores[0], rows_of(piece, kernel.query), kernel.width),
+        (kernel.q, rows_of(piece + 1, kernel.query), kernel.depth),
+        (kernel.k, rows_of(piece + block.extent, kernel.key), kernel.depth),
+        (kernel.v, rows_of(piece + block.extent, kernel.key), kernel.width),
+    ]
+    found = [
+        (access.arg, sym.substitute(access.offset, {**at, along: 0}), along.extent)
+        for access, at, along in runs
+        if isinstance(access, Load | Store) and isinstance(along.extent, int)
+        if sym.coefficient_of(access.offset, along) == 1 and not tiles.is_indirect(access)
+    ]
+    wanted = tiles.Wanted(writer, _QUERIES * sum(tiles.lines(arg, count) for arg, _, count in found))
+    with writer.loop(row):
+        for arg, offset, count in found:
+            wanted.add(arg, offset, count)
+    return wanted
 
 
 def _padded(var: Var, tile: Tile) -> Size:

@@ -93,9 +93,12 @@ def far_accesses(stores: Sequence[Store], row: Var, column: Var, tile: Tile) -> 
     for access in parts(stores):
         if isinstance(access, Load | Store) and access.arg.position >= 0 and row in sym.variables(access.offset):
             large = sym.bounds(access.arg.size)[1] * access.arg.dtype.itemsize > PRIVATE_CACHE // 4
-            direct = not any(isinstance(atom, Indirect) for atom in sym.atoms(access.offset))
-            if large and direct and lanes.stride(access.offset, column, tile.lanes) == 1:
+            if large and not is_indirect(access) and lanes.stride(access.offset, column, tile.lanes) == 1:
                 yield access
+
+
+def is_indirect(access: Load | Store) -> bool:
+    return any(isinstance(atom, Indirect) for atom in sym.atoms(access.offset))
 
 
 def lines(arg: Arg, count: int) -> int:

@@ -10,7 +10,7 @@ from truefuse.backends.cpu.vectors import VectorWriter
 from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Fold, Indirect, Load, Rewriter
+from truefuse.schedule.body import Fold, Load, Rewriter
 from truefuse.schedule.kernel import Loops, extent
 
 _SIDE = 64
@@ -31,7 +31,7 @@ def crossing(kernel: Loops, width: int) -> Crossing | None:
         return None
     long = [var for var in kernel.outer if sym.hint(var.extent) >= 0.75 * width]
     for written in (var for var in long if all(lanes.stride(x.offset, var, width) == 1 for x in kernel.stores)):
-        loads = (x for x in kernel.nodes if isinstance(x, Load) and x.dtype is DType.F32 and not _is_indirect(x))
+        loads = (x for x in kernel.nodes if isinstance(x, Load) and x.dtype is DType.F32 and not tiles.is_indirect(x))
         strided = [x for x in loads if lanes.stride(x.offset, written, width) not in (0, 1, 2)]
         for read in long:
             if found := tuple(x for x in strided if lanes.stride(x.offset, read, width) == 1):
@@ -59,7 +59,3 @@ def render(kernel: Loops, isa: Isa, plan: Crossing) -> Function:
                 for store in kernel.stores:
                     writer.store(store.rewritten(redirect))
     return Function.of("transposing", kernel, writer, extent(counters))
-
-
-def _is_indirect(load: Load) -> bool:
-    return any(isinstance(atom, Indirect) for atom in sym.atoms(load.offset))

@@ -50,16 +50,21 @@ INLINE vf32 bounded_exp2(vf32 x) {
 }
 
 /* Underflow costs a hundred cycles on Intel cores, and masked scores are common. So those lanes compute e^0. */
-INLINE vf32 exp_above(f32 least, vf32 x) {
-    vboolean vanishes = vlt_f32(x, V(least));
+INLINE vf32 vexp_f32(vf32 x) {
+    vboolean vanishes = vlt_f32(x, V(-104));
     return vwhere_f32(vanishes, V(0), bounded_exp(vwhere_f32(vanishes, V(0), vbelow(V(89), x))));
 }
 
-INLINE vf32 vexp_f32(vf32 x) { return exp_above(-104, x); }
 INLINE vf32 vexp2_f32(vf32 x) { return bounded_exp2(vabove(V(-151), vbelow(V(129), x))); }
 
-/* For the weights of a softmax, the greatest of which is 1. Those below 1e-26 are 0, so no product is subnormal. */
-INLINE vf32 vexp_weight_f32(vf32 x) { return exp_above(-60, x); }
+/* For the weights of a softmax, the greatest of which is 1. Those below 1e-26 are 0, so no product is subnormal.
+   A short ln(2) costs digits only in weights that are too small to matter. */
+INLINE vf32 vexp_weight_f32(vf32 x) {
+    vf32 bounded = vabove(V(-60), x), shifted = vfma(bounded, V(1.44269504f), V(ROUNDER));
+    vf32 r = vfma(shifted - ROUNDER, V(-0.693147181f), bounded);
+    vf32 power = POLYNOMIAL(r, 0.0013946454f, 0.008366589f, 0.04166628f, 0.16666543f, 0.5f, 1, 1);
+    return vwhere_f32(vlt_f32(x, V(-60)), V(0), scaled(power, shifted));
+}
 
 INLINE vf32 vexpm1_f32(vf32 x) {
     vf32 shifted, small = small_expm1(reduced(vabove(V(-20), vbelow(V(89), x)), &shifted));
