@@ -92,7 +92,7 @@ def test_sibling_layers_merge_even_if_one_has_no_bias():
 def test_long_reductions_are_split(length):
     def build(m):
         x = m.given(m.draw(F32, (2, length)) + 50, (2, length))
-        return [ops.var(x, 1), ops.max(-x, 1), ops.mean(x, 1)]
+        return [ops.var(x, 1), ops.max(-x, 1), ops.mean(x, 1), ops.var(x)]
 
     reductions = optimized(build, Op.REDUCE, lanes=64)
     assert all(sym.hint(node.inputs[0].shape[axis]) < 2048 for node in reductions for axis in node["axes"])

@@ -65,6 +65,14 @@ def test_sampling_fuses_with_its_coordinates_and_the_sum_after_it():
     assert kinds(build) == [Loops]
 
 
+def test_a_norm_of_gathered_or_joined_rows_is_one_kernel():
+    def build(m):
+        x = m.input(F16, 6, 100)
+        return [layer_norm(ops.concat([ops.flip(x, 0), x], 1))]
+
+    assert kinds(build) == [Loops]
+
+
 def test_a_consumer_of_other_positions_gets_its_own_kernel():
     def build(m):
         y = ops.linear(m.input(F32, 8, 8), m.weight(F32, 8, 8))

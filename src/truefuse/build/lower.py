@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from truefuse.ir import Graph, Node, Op, Value, interpret, sym, validate
 from truefuse.ir.interpreter import failure_message
 from truefuse.passes.pipeline import optimize
 from truefuse.schedule.body import deep_recursion
+from truefuse.schedule.constants import known_values
 from truefuse.schedule.memory import Access, plan_memory
 from truefuse.schedule.scheduler import layout_of, schedule, with_copies
 from truefuse.schedule.segments import Stretch, cut
@@ -40,7 +41,9 @@ def lower(
     with deep_recursion():
         graph = optimize(graph, lambda inner: with_copies(backend.prepare(inner)), backend.lanes, on_pass)
         builder = _Builder(concurrent=backend.target.kind != "cpu")
-        outline = builder.outline(graph)
+        known = known_values(graph)
+        settled = [node for node in graph.nodes if node.op is Op.CHECK and node.inputs[0] in known]
+        outline = builder.outline(replace(graph, nodes=tuple(node for node in graph.nodes if node not in settled)))
         generated = backend.generate(builder.tasks, options)
     builder.calls = dict(zip(builder.tasks, generated.calls, strict=True))
     program = builder.program(outline)
@@ -49,7 +52,13 @@ def lower(
     plan = p.Plan(
         backend.target, program, generated.kernels, generated.modules, sizes, tuple(builder.checks), generated.tuned
     )
-    return Lowered(plan, graph, Graph.of(weights), builder.buffers, builder.written)
+    return Lowered(plan, graph, _folding(weights, settled), builder.buffers, builder.written)
+
+
+def _folding(weights: Sequence[Value], checks: Sequence[Node]) -> Graph:
+    """Checks that need only the parameters are made once, as the weights are packed."""
+    needed = Graph.of([*weights, *(node.inputs[0] for node in checks)])
+    return Graph((), (*needed.nodes, *checks), tuple(weights), needed.output_names[: len(weights)])
 
 
 def pack_weights(folding: Graph, parameters: Mapping[str, np.ndarray]) -> list[np.ndarray]:

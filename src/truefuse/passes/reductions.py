@@ -8,6 +8,7 @@ from truefuse.passes.rewrite import Facts, Rule, rewrite
 
 _SHORTEST_SPLIT = 2048
 _SHORTEST_CHUNK = 256
+_LONGEST_WHOLE_AXIS = 64
 
 
 def lower_reductions(graph: Graph, lanes: int) -> Graph:
@@ -28,24 +29,28 @@ def lower_reductions(graph: Graph, lanes: int) -> Graph:
 def _in_two_stages(node: Node, chunks: int) -> Value:
     (x,), axes, combine = node.inputs, node["axes"], node["combine"]
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    rows, length = [x.shape[axis] for axis in kept], sym.product(x.shape[axis] for axis in axes)
+    rows, reduced = [x.shape[axis] for axis in kept], [x.shape[axis] for axis in axes]
+    # A short first axis, such as a group's channels, stays whole in each chunk: it may be the one that is contiguous.
+    is_short = len(axes) > 1 and isinstance(reduced[0], int) and reduced[0] <= _LONGEST_WHOLE_AXIS
+    whole, length = (reduced[0], sym.product(reduced[1:])) if is_short else (1, sym.product(reduced))
     if isinstance(length, int):
         chunks = next((n for n in range(chunks, chunks // 2, -1) if length % n == 0), chunks)
-    size, last = sym.ceildiv(length, chunks), len(rows) + 1
-    flat = primitives.reshape(primitives.transpose(x, [*kept, *axes]), (*rows, length))
+    size, first = sym.ceildiv(length, chunks), len(rows)
+    shape, within, across = (*rows, whole, chunks, size), [first, first + 2], [first + 1]
+    flat = primitives.reshape(primitives.transpose(x, [*kept, *axes]), (*rows, whole, length))
     fill = scalar.identity("add" if combine == "spread" else combine, x.dtype)
     if chunks * size == length:
-        pieces = primitives.reshape(flat, (*rows, chunks, size))
+        pieces = primitives.reshape(flat, shape)
     else:
-        pieces = primitives.view(flat, (*rows, chunks, size), lambda *i: (*i[:-2], i[-2] * size + i[-1]), fill)
+        pieces = primitives.view(flat, shape, lambda *i: (*i[:-2], i[-2] * size + i[-1]), fill)
     if combine != "spread":
-        result = primitives.reduce(primitives.reduce(pieces, combine, [last]), combine, [last - 1])
+        result = primitives.reduce(primitives.reduce(pieces, combine, within), combine, across)
         return primitives.reshape(result, node.output.shape)
     # Each chunk's spread about its own mean, and then the spread of those means: the data is read in one kernel.
-    sums = primitives.reduce(pieces, "add", [last])
-    counts = ops.cast(ops.iota(sums.shape, lambda *i: sym.clamp(length - i[-2] * size, 0, size)), x.dtype)
+    sums = primitives.reduce(pieces, "add", within)
+    counts = ops.cast(ops.iota(sums.shape, lambda *i: whole * sym.clamp(length - i[-2] * size, 0, size)), x.dtype)
     means = sums / ops.maximum(counts, 1)
-    centred = ops.where(ops.iota(pieces.shape, lambda *i: i[-2] * size + i[-1]) < length, pieces - means, 0)
-    apart = means - primitives.reduce(sums, "add", [last - 1]) / sym.maximum(length, 1)
-    spreads = primitives.reduce(centred * centred, "add", [last]) + counts * apart * apart
-    return primitives.reshape(primitives.reduce(spreads, "add", [last - 1]), node.output.shape)
+    centred = ops.where(ops.iota(shape, lambda *i: i[-2] * size + i[-1]) < length, pieces - means, 0)
+    apart = means - primitives.reduce(sums, "add", across) / sym.maximum(whole * length, 1)
+    spreads = primitives.reduce(centred * centred, "add", within) + counts * apart * apart
+    return primitives.reshape(primitives.reduce(spreads, "add", across), node.output.shape)

@@ -16,6 +16,7 @@ from truefuse.ir.interpreter import failure_message
 from truefuse.ir.primitives import operand_index, result_index
 from truefuse.schedule import body
 from truefuse.schedule.body import Fold, Scalar
+from truefuse.schedule.constants import is_broadcast
 from truefuse.schedule.group import Group, Write, loops_group, template_group
 from truefuse.schedule.kernel import Loops
 from truefuse.schedule.lowering import Misfit, Read, part_starts, rounded
@@ -212,7 +213,7 @@ class _Fuser:
         return done[value]
 
     def _leaves(self, value: Value, at: Shape) -> Iterator[tuple[Value, Shape]]:
-        """The stored values that `value` reads one-to-one, and where."""
+        """The stored or rearranged values that `value` reads one-to-one, and where."""
         pending, seen = [(value, at)], {value}
         while pending:
             current, at = pending.pop()
@@ -222,6 +223,8 @@ class _Fuser:
             elif current.node.op in ONE_TO_ONE:
                 pending += ((x, operand_index(current.node, at)) for x in current.node.inputs if x not in seen)
                 seen.update(current.node.inputs)
+            elif current.node.inputs and not is_broadcast(current.node):
+                yield current, at
 
     def _fits(self, group: Group, result: Scalar) -> bool:
         seen = self.seen[group]

@@ -1,0 +1,52 @@
+"""The timing cache, and what tuning promises."""
+
+import numpy as np
+import pytest
+
+from tests.cuda.programs import traced
+from truefuse import UnsupportedError
+from truefuse.backends.base import Options
+from truefuse.backends.cuda import CudaBackend, tuner
+from truefuse.backends.cuda.choices import Choices
+from truefuse.build.lower import lower, pack_weights
+from truefuse.engine import Engine
+
+
+def test_choices_travel_in_the_timing_cache_file(tmp_path, monkeypatch):
+    path = tmp_path / "new" / "timing.cache"
+    Choices(path).update({"a" * 64: "first"})
+    Choices(path).update({"b" * 64: "second"})
+    monkeypatch.setenv("TRUEFUSE_CACHE_DIR", str(tmp_path / "elsewhere"))
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert [Choices(path).get(key * 64) for key in "abc"] == ["first", "second", None]
+
+
+def test_a_file_that_is_no_timing_cache_is_left_as_it_is(tmp_path):
+    (path := tmp_path / "timing_cache.bin").write_bytes(b"\x00\xff another tool's")
+    with pytest.warns(UserWarning, match="not a truefuse timing cache"):
+        Choices(path).update({"d" * 64: "first"})
+    assert path.read_bytes() == b"\x00\xff another tool's"
+
+
+def test_an_old_architecture_is_refused_by_name():
+    with pytest.raises(UnsupportedError, match="sm_75"):
+        CudaBackend("sm_75")
+
+
+@pytest.mark.gpu
+def test_a_second_build_times_nothing_and_picks_the_same_kernels(tmp_path, monkeypatch):
+    graph, options = traced("convolution")[0], Options(timing_cache=tmp_path / "timing.cache")
+    first = lower(graph, CudaBackend(), options).plan
+    monkeypatch.setenv("TRUEFUSE_CACHE_DIR", str(tmp_path / "elsewhere"))
+    monkeypatch.delattr(tuner, "Stopwatch")
+    assert first.tuned and lower(graph, CudaBackend(), options).plan.kernels == first.kernels
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["linear", "convolution", "attention", "rows"])
+def test_a_thousand_replays_give_the_same_bits(name):
+    graph, maker = traced(name)
+    lowered = lower(graph, CudaBackend(), Options())
+    engine = Engine(lowered.plan, pack_weights(lowered.folding, maker.parameters))
+    runs = {b"".join(np.asarray(x).tobytes() for x in engine.run(maker.inputs).values()) for _ in range(1000)}
+    assert len(runs) == 1
