@@ -85,7 +85,7 @@ def test_activations_past_the_range_of_float16(device):
     assert not copy.deepcopy(model).half()(x.half()).isfinite().all()
     kept, compiled = mixed(model, x, device=device, **HALF)
     assert set(kept) == {"mul", "linear_2"}
-    assert "float16 ends at 65504" in kept["mul"]
+    assert "float16 would risk overflow" in kept["mul"]
     assert operand_types(compiled) == [DType.F16, DType.F16, DType.F32, DType.F16]
 
 

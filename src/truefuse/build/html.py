@@ -16,7 +16,7 @@ _STYLE = """
 @media (prefers-color-scheme: dark) { :root { --ink: #e4e8ef; --dim: #9aa4b5; --rule: #303847; --panel: #1b212c;
   --page: #12161e; --accent: #74a5f5; --good: #5fca8f; --warn: #f0ad55; } }
 body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--page); max-width: 70rem;
-  margin: 2rem auto; padding: 0 1.25rem; overflow-wrap: anywhere; }
+  margin: 2rem auto; padding: 0 1.25rem; overflow-wrap: break-word; }
 h1 { font-size: 1.6rem; margin: 0 } h2 { margin: 2.5rem 0 .25rem } h3 { margin: 1.75rem 0 .5rem }
 p { margin: .4rem 0 } .dim, th { color: var(--dim) } .good { color: var(--good) } .warn { color: var(--warn) }
 .figures { display: flex; flex-wrap: wrap; gap: .75rem; margin: 1.25rem 0 }

@@ -110,9 +110,7 @@ class PrecisionChoice:
 
         def check(source: Source | None, value: Value, what: str) -> None:
             if reach[value] > most:
-                self._keep(
-                    [source], f"its {what} reaches {reach[value]:.3g}, and {name} ends at {float(limits.max):.5g}"
-                )
+                self._keep([source], f"its {what} reaches {reach[value]:.3g}, where {name} would risk overflow")
             elif 0 < reach[value] < least:
                 self._keep([source], f"its {what} stays below {reach[value]:.3g}, where {name} has lost digits")
 
