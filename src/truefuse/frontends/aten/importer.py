@@ -269,7 +269,7 @@ class _Importer:
 
 
 def _shaped_the_graph(guard: Any) -> bool:
-    """Whether the model branched on a guard, or a number was frozen by it. The others only chose strides and kernels."""
+    """Whether the model branched on a guard, or a number was frozen by it. Others only chose strides and kernels."""
     file = getattr(guard.sloc.framework_loc, "filename", TORCH_FOLDER)
     if not file.startswith(TORCH_FOLDER) or file.startswith(f"{TORCH_FOLDER}_dynamo/variables"):
         return True
