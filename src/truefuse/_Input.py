@@ -22,7 +22,8 @@ class Input:
     """`Input(shape)` for a fixed shape, or `Input(min_shape=, opt_shape=, max_shape=)` for a range.
 
     With several `profiles`, one engine serves the range that spans them all, and is tuned for the first.
-    `shared_dims={axis: name}` ties dynamic axes of different inputs together.
+    `shared_dims={axis: name}` ties dynamic axes of different inputs together. With `is_shape_tensor`, the input
+    is a Python integer, and each shape holds just its value.
     """
 
     class _ShapeMode(enum.Enum):
@@ -68,6 +69,8 @@ class Input:
         if self.format.try_to(torch.memory_format) is None:
             raise UnsupportedError(f"{self.format} is TensorRT's; use linear, channels_last or channels_last_3d")
         self.tensor_domain = _domain(tensor_domain)
+        if is_shape_tensor and len(self.ranges[0]) != 1:
+            raise ValueError(f"a shape tensor stands for one integer, so its shapes have one entry, not {self.shape}")
         self.name, self.is_shape_tensor, self._tensor = name, is_shape_tensor, torch_tensor
 
     @property

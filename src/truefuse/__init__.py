@@ -6,7 +6,7 @@ Names load on first use, so importing the package imports no framework.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from truefuse._torch_hook import when_torch_is_loaded
+from truefuse._import_hooks import follow_alias, offer_backends, when_loaded
 from truefuse._version import __version__
 from truefuse.errors import (
     BuildError,
@@ -99,5 +99,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *_HOME_OF, *_SUBMODULES})
 
 
+follow_alias("torch_tensorrt", __name__)
+when_loaded("torch._dynamo.backends.registry", offer_backends)
 # A saved program names truefuse's operator, and scripts load one after importing the package and nothing more.
-when_torch_is_loaded(lambda: importlib.import_module(f"{__name__}._engine_op"))
+when_loaded("torch", lambda _: importlib.import_module(f"{__name__}._engine_op"))

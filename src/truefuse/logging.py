@@ -7,18 +7,23 @@ import logging
 __all__ = ["LOGGER", "debug", "errors", "graphs", "info", "internal_errors", "set_level", "warnings"]
 
 LOGGER = logging.getLogger("truefuse")
+# Scripts set levels and handlers on the logger that they know.
+_UPSTREAM = LOGGER.parent = logging.getLogger("torch_tensorrt")
 
 
 def set_level(level: int, logger: logging.Logger | None = None) -> None:
     """Sets the level of `logger`, which by default is truefuse's own."""
-    (logger or LOGGER).setLevel(level)
+    (logger or _UPSTREAM).setLevel(level)
+    if logger is None:
+        # NOTSET asks for everything, but would defer to the root logger.
+        LOGGER.setLevel(level or 1)
 
 
 class _Level:
     level: int
 
     def __enter__(self) -> None:
-        self._before = LOGGER.level
+        self._before = {logger: logger.level for logger in (LOGGER, _UPSTREAM)}
         # Python's handler of last resort shows warnings only, so a lower level would show nothing without this one.
         self._handler = logging.NullHandler() if LOGGER.hasHandlers() else logging.StreamHandler()
         LOGGER.addHandler(self._handler)
@@ -26,7 +31,8 @@ class _Level:
 
     def __exit__(self, *_: object) -> None:
         LOGGER.removeHandler(self._handler)
-        set_level(self._before)
+        for logger, level in self._before.items():
+            logger.setLevel(level)
 
 
 class internal_errors(_Level):
@@ -50,6 +56,4 @@ class debug(_Level):
 
 
 class graphs(_Level):
-    """Everything. The level is 1 because 0 would defer to the root logger."""
-
-    level = 1
+    level = logging.NOTSET

@@ -72,9 +72,7 @@ def _compare(actual: Any, expected: Any, rtol: float | None, atol: float | None,
                 raise AssertionError(f"{where}: {got!r}, and in eager {want!r}")
             continue
         relative, absolute = (_TOLERANCES.get(want.dtype, 0) if each is None else each for each in (rtol, atol))
-        torch.testing.assert_close(
-            got, want, rtol=relative, atol=absolute, equal_nan=True, msg=lambda text, where=where: f"{where}: {text}"
-        )
+        torch.testing.assert_close(got, want, rtol=relative, atol=absolute, equal_nan=True, msg=f"{where}: ".__add__)
         # The stride of an axis with one element means nothing.
         if got.numel() and any(size > 1 and a != b for size, a, b in zip(want.shape, got.stride(), want.stride())):
             raise AssertionError(f"{where}: the strides are {got.stride()}, and in eager {want.stride()}")

@@ -46,6 +46,15 @@ def test_a_buffer_that_changes_between_calls_becomes_an_input():
     assert len(truefuse.report(fast).engines[0].inputs) == 2
 
 
+def test_a_buffer_made_in_inference_mode_is_never_frozen():
+    with torch.inference_mode():
+        model, x = nn.BatchNorm1d(3).eval(), torch.randn(2, 3)
+        fast = compiled(model)
+        fast(x)
+        model.running_mean.add_(1)
+        assert_close(fast(x), model(x))
+
+
 def test_dynamic_sizes_and_floats():
     def scaled(x, gain, count):
         return x.reshape(x.size(0) * 3).sin() * gain + count

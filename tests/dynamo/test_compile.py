@@ -26,6 +26,7 @@ def test_a_whole_model_is_one_engine_in_a_graph_module(device):
     report = truefuse.report(fast)
     assert report.verified and report.fallback_ops == [] and report.kernel_count > 0 and "conv2d" in report.source
     engine = fast._run_on_acc_0
+    assert truefuse.report(engine).kernel_count == report.kernel_count
     assert engine.input_binding_names == ["image"]
     assert len(json.loads(engine.get_layer_info())["Layers"]) == report.kernel_count
     with pytest.raises(truefuse.InputError, match=r"'image'.*\b3\b.*\b2\b"):
@@ -110,6 +111,14 @@ def test_derived_sizes_take_their_range_from_the_inputs():
             fast(torch.randn(size))
 
 
+def test_an_integer_input_may_vary():
+    count = Input(min_shape=[1], opt_shape=[3], max_shape=[6], is_shape_tensor=True)
+    fast = truefuse.compile(Fn(lambda x, n: x.repeat(n)), [x := torch.randn(2), count])
+    assert_close((fast(x, 1), fast(x, 6)), (x, x.repeat(6)))
+    with pytest.raises(truefuse.InputError, match="args_1"):
+        fast(x, 7)
+
+
 def test_a_range_that_the_model_cannot_serve_is_refused():
     spec = Input(min_shape=[2], opt_shape=[6], max_shape=[10])
     with pytest.raises(truefuse.InputError, match="from 2 to 10, but the model was traced for 5 to 10"):
@@ -191,6 +200,15 @@ def test_half_precision_keeps_the_dtypes_at_the_boundary(device):
     fast = truefuse.compile(model, [x], enabled_precisions={torch.half})
     assert truefuse.report(fast).engines[0].precision == "float16"
     torch.testing.assert_close(fast(x), model(x), rtol=1e-2, atol=1e-2)
+
+
+def test_calibration_data_decides_what_stays_in_float32():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(2, 8)
+    loader = torch.utils.data.DataLoader([(1e4 * torch.randn(8), label) for label in range(3)], batch_size=2)
+    assert not truefuse.report(truefuse.compile(model, [x], enable_autocast=True)).kept_in_float32
+    with pytest.warns(UserWarning, match="leaves out 1 of the batches"):
+        fast = truefuse.compile(model, [x], enable_autocast=True, autocast_calibration_dataloader=loader)
+    assert "linear" in [note.name for note in truefuse.report(fast).kept_in_float32]
 
 
 def test_verification_takes_the_users_inputs_or_is_turned_off():

@@ -12,6 +12,7 @@ def test_weight_changes_refit(no_compiling):
     model, x = Net(), image()
     mutable = truefuse.MutableTorchTensorRTModule(model)
     assert isinstance(mutable, Net) and mutable.conv is model.conv and mutable.gm is None
+    assert mutable.eval() is mutable
     assert_close(mutable(x), model(x))
     no_compiling()
     edits = [

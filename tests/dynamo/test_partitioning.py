@@ -78,6 +78,11 @@ def test_exclusions(settings, left):
     assert targets(split(Net(), [image()], **settings)) == left
 
 
+def test_an_excluded_class_that_the_model_lacks_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"names \['Linear'\].*torch.nn.modules.linear.Linear"):
+        truefuse.compile(Net(), [image()], torch_executed_modules=["Linear"], dryrun=True)
+
+
 def test_data_dependent_operators_can_be_left_out():
     fast = split(lambda x: x.round().nonzero() * 2, [torch.randn(9)], fallback_data_dependent_ops=True)
     assert targets(fast) == ["aten.nonzero.default"]

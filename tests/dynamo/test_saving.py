@@ -1,5 +1,6 @@
 import copy
 import io
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from tests.dynamo.models import Fn, Mixed, Net, assert_close, children, image, s
 from truefuse import Input
 from truefuse.dynamo import convert_exported_program_to_serialized_trt_engine as convert
 from truefuse.dynamo import refit_module_weights
+from truefuse.dynamo._compiler import moved
 from truefuse.dynamo._engine_cache import BaseEngineCache
 
 BATCH = Input(min_shape=(1, 4), opt_shape=(2, 4), max_shape=(8, 4))
@@ -35,8 +37,14 @@ x, expected = torch.load("case.pt")
 module = torch.export.load("m.pt2", extra_files=(extra := {"note": ""})).module()
 torch.testing.assert_close(module(x), expected, rtol=1e-2, atol=1e-2)
 assert extra == {"note": "kept"} and truefuse.report(module).verified
+assert "tensorrt" in torch._dynamo.backends.registry._BACKENDS, "offered before any entry point is read"
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        check=True,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+    )
 
 
 def test_a_split_stateful_dynamic_module_survives_both_ways_of_loading(device):
@@ -111,6 +119,13 @@ def test_serialised_engines_give_each_result_under_the_names_asked_for():
         truefuse.convert_method_to_trt_engine(Mixed(), inputs=[torch.randn(2, 4)])
 
 
+def test_an_input_named_like_a_built_in_keeps_its_name():
+    exported = torch.export.export(nn.Linear(3, 2), (x := torch.randn(3),))
+    assert truefuse.Engine.load(convert(exported, [x])).inputs[0].name == "input"
+    assert moved(exported, torch.device("meta")).state_dict["weight"].is_meta
+    assert not exported.state_dict["weight"].is_meta
+
+
 def test_a_method_with_state_converts_when_its_buffer_is_lifted():
     class Counter(nn.Module):
         def __init__(self):
@@ -136,7 +151,8 @@ def test_refit_swaps_folded_weights_without_compiling(no_compiling):
     fixed = truefuse.compile(old, [x])
     no_compiling()
     exported = torch.export.export(new, (x,))
-    for source in (fast, round_trip(fast)):
+    loaded = round_trip(fast)
+    for source in (fast, loaded, loaded.module(check_guards=True)):
         assert_close(refit_module_weights(source, exported, [x], verify_output=True)(x), new(x))
     assert_close(fast(x), old(x))
     new.head = nn.Linear(4, 1)

@@ -1,5 +1,8 @@
 import collections
+import importlib
 import logging
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -134,7 +137,19 @@ def test_logging_levels_are_restored():
     logger = logging.getLogger("truefuse")
     with truefuse.logging.debug():
         assert logger.isEnabledFor(logging.DEBUG)
-    assert logger.level == logging.NOTSET
+    assert logger.level == logging.NOTSET and logger.parent.name == "torch_tensorrt"
+
+
+def test_deep_imports_through_an_alias_give_the_same_modules():
+    with mock.patch.dict(sys.modules, torch_tensorrt=truefuse):
+        from torch_tensorrt.dynamo._settings import CompilationSettings as Aliased
+    assert Aliased is CompilationSettings
+
+
+def test_another_torch_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
+    with pytest.raises(truefuse.UnsupportedError, match=r"torch 2\.9\.1"):
+        importlib.reload(truefuse.dynamo._versions)
 
 
 def test_every_public_name_resolves():

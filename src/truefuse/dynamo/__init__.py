@@ -1,5 +1,7 @@
 """Compiles exported PyTorch programs, under the names of Torch-TensorRT's `dynamo` package."""
 
+from truefuse.dynamo import _versions as _versions  # isort: split
+
 from truefuse.dynamo import _defaults as _defaults
 from truefuse.dynamo import _engine_cache as _engine_cache
 from truefuse.dynamo import conversion, lowering, runtime, utils

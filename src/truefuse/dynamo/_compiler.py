@@ -22,7 +22,7 @@ from truefuse.dynamo.building import Builder, WrongEngine
 from truefuse.dynamo.lowering.decompose import decompose, has_extensions, is_functional
 from truefuse.dynamo.module import CompiledModule, assemble
 from truefuse.dynamo.partitioning import Block, operations, partition
-from truefuse.dynamo.program import Program
+from truefuse.dynamo.program import Program, restore_names
 from truefuse.errors import UnsupportedOperatorException
 from truefuse.frontends.aten import ConversionError
 from truefuse.logging import LOGGER
@@ -88,6 +88,7 @@ class _Compilation:
     def run(self) -> CompiledModule:
         program = Program.of(self.exported)
         extended = has_extensions(program, self.settings)
+        refusals.warn_of_absent_modules(program, self.settings)
         if not (extended or self.settings.dryrun or refusals.excluded(program, self.settings)):
             # Most models compile whole, and then the exported nodes are converted as they are.
             try:
@@ -175,4 +176,8 @@ def _origins(node: fx.Node) -> list[str]:
 def moved(exported: ExportedProgram, device: torch.device) -> ExportedProgram:
     values = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
     devices = {value.device for value in values if isinstance(value, torch.Tensor)}
-    return exported if not devices or device in devices else move_to_device_pass(copy.deepcopy(exported), device)
+    if not devices or device in devices:
+        return exported
+    duplicate = copy.deepcopy(exported)
+    restore_names(duplicate.graph, exported.graph)
+    return move_to_device_pass(duplicate, device)

@@ -18,11 +18,12 @@ from torch.export import ExportedProgram
 from truefuse.build.report import Report
 from truefuse.dynamo import _tracer
 from truefuse.dynamo.module import Assembler, CompiledModule
-from truefuse.dynamo.program import Program, attribute
+from truefuse.dynamo.program import Program, attribute, describe
 from truefuse.dynamo.runtime import TorchTensorRTModule
 from truefuse.dynamo.runtime.operator import OPERATORS, forget, module_in, packed, unpacked
 from truefuse.engine.atomic import replacing
 from truefuse.errors import UnsupportedError
+from truefuse.frontends.aten import program_ranges
 
 __all__ = ["export", "load", "save"]
 
@@ -151,6 +152,8 @@ def compiled_from(source: Any) -> CompiledModule:
     """The compiled module that an exported program was made from. It shares the program's buffers."""
     if isinstance(source, CompiledModule):
         return source
+    if isinstance(source, fx.GraphModule) and hasattr(source, "range_constraints") and _engine_nodes(source.graph):
+        source = _exported_again(source)
     if not isinstance(source, ExportedProgram) or not _engine_nodes(source.graph):
         raise AssertionError(f"this {type(source).__name__} holds no truefuse engine; pass what compile or load gave")
     program = Program.of(source)
@@ -159,7 +162,7 @@ def compiled_from(source: Any) -> CompiledModule:
     engines = {node: _loaded(program.gm, node, program) for node in _engine_nodes(program.gm.graph)}
     first = next(node for node in program.gm.graph.nodes if node.op.startswith("call_"))
     assembler.check_inputs(first.all_input_nodes if first in engines else ())
-    tracer = fx.proxy.GraphAppendingTracer(assembler.graph)
+    tracer: Any = fx.proxy.GraphAppendingTracer(assembler.graph)
     for node in program.gm.graph.nodes:
         if node in engines:
             child = copy.deepcopy(engines[node])
@@ -170,6 +173,13 @@ def compiled_from(source: Any) -> CompiledModule:
         elif node.op.startswith("call_") and not (node.target is operator.getitem and node.args[0] in engines):
             assembler.value_of(node)
     return assembler.finish(next(iter(engines.values())).split)
+
+
+def _exported_again(module: Any) -> ExportedProgram:
+    """The program behind PyTorch's own form of it, `torch.export.load(path).module()`."""
+    ranges = program_ranges(module) if module.range_constraints else {}
+    examples = [describe(node, ranges).example() for node in module.graph.find_nodes(op="placeholder")]
+    return _tracer.export(module, _tracer.Arguments(*module._in_spec.unflatten(examples)), None)
 
 
 def reports_in(module: Any) -> list[Report]:

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from truefuse.dynamo._compiler import compile_exported
 from truefuse.dynamo._settings import CompilationSettings
 from truefuse.dynamo._tracer import Arguments
-from truefuse.dynamo.program import SYMBOLIC, Program
+from truefuse.dynamo.program import SYMBOLIC, Program, restore_names
 from truefuse.engine import Engine, Portable
 from truefuse.engine.plan import TensorSpec
 from truefuse.errors import UnsupportedError
@@ -72,6 +72,7 @@ def convert_exported_program_to_serialized_trt_engine(
 def _with_plain_results(program: Program) -> Program:
     """The program with a fresh tensor for each result, so that nothing is left for a PyTorch module to put right."""
     graph = copy.deepcopy(program.gm.graph)
+    restore_names(graph, program.gm.graph)
     output, results = graph.output_node(), []
     with graph.inserting_before(output):
         for node in pytree.tree_leaves(output.args[0]):

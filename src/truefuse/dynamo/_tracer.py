@@ -19,7 +19,6 @@ from torch.utils import _pytree as pytree
 
 from truefuse._Device import Device, usable_device
 from truefuse._Input import Input
-from truefuse.errors import UnsupportedError
 
 __all__ = ["trace"]
 
@@ -114,7 +113,7 @@ def export(
 def example_of(leaf: Any, device: torch.device | None) -> Any:
     """The value that stands for a leaf of the inputs while the engine is tuned and checked."""
     if isinstance(leaf, Input):
-        return leaf.sample(leaf.ranges[1], device)
+        return leaf.ranges[1][0] if leaf.is_shape_tensor else leaf.sample(leaf.ranges[1], device)
     return leaf.detach().to(device) if isinstance(leaf, torch.Tensor) else leaf
 
 
@@ -134,6 +133,8 @@ def _varying(leaf: Any, device: torch.device | None, shared: dict[str, Any]) -> 
         return leaf if isinstance(leaf, Varying) else Varying(leaf, None)
     least, typical, most = leaf.ranges
     dims = {axis: _dim(leaf, axis, shared) for axis in range(len(least)) if least[axis] != most[axis]}
+    if leaf.is_shape_tensor:
+        return Varying(max(typical[0], 2), dims[0]) if dims else Varying(typical[0], None)
     # Export fixes any size that it sees as 0 or 1.
     return Varying(leaf.sample([max(n, 2) if axis in dims else n for axis, n in enumerate(typical)], device), dims)
 
@@ -163,8 +164,6 @@ def _apart(values: list[Any]) -> list[Any]:
 
 
 def _dim(spec: Input, axis: int, shared: dict[str, Any]) -> Any:
-    if spec.is_shape_tensor:
-        raise UnsupportedError("is_shape_tensor has no meaning here: take the size from a dynamic axis of an input")
     # Export would fix a size whose range ends at 2. The engine is built for the range that the Input states.
     least, most = spec.ranges[0][axis], max(spec.ranges[2][axis], 3)
     if (name := spec.shared_dims.get(axis)) is not None:

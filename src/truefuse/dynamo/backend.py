@@ -75,14 +75,17 @@ class Region:
     def __init__(self, gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationSettings) -> None:
         self.gm, self.settings = gm, settings
         self.placeholders = gm.graph.find_nodes(op="placeholder")
-        self.owner = innermost_backend(InstructionTranslator.current_tx().output.compiler_fn)
+        output: Any = InstructionTranslator.current_tx().output
+        self.owner = innermost_backend(output.compiler_fn)
         self.codes = set(TracingContext.get_traced_code() or ())
         self.reports: list[Report] = []
         self.failed = False
         self.floats = [position for position, node in enumerate(self.placeholders) if _is_wrapped_float(node)]
         self.derived = _sizes_of_tensors(self.placeholders)
         self.dynamic = any(_dims(node) for node in self.placeholders)
-        self._freeze([position for position, example in enumerate(examples) if _is_weight(example)])
+        self._freeze(
+            [i for i, example in enumerate(examples) if _is_weight(example) and not _dims(self.placeholders[i])]
+        )
 
     def call(self, *args: Any) -> Any:
         if self.failed:
@@ -187,7 +190,9 @@ class _Exportable(torch.nn.Module):
 
 
 def _is_weight(example: Any) -> bool:
-    return isinstance(example, torch.nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+    # A buffer made in inference mode, as a KV cache often is, does not count the writes to it.
+    is_buffer = hasattr(example, "_dynamo_static_input_type") and not example.is_inference()
+    return is_buffer or isinstance(example, torch.nn.Parameter)
 
 
 def _is_wrapped_float(node: fx.Node) -> bool:
@@ -206,10 +211,11 @@ def _dims(node: fx.Node) -> Mapping[int, Any] | Any:
 def _sizes_of_tensors(placeholders: Sequence[fx.Node]) -> dict[int, tuple[int, int] | None]:
     """For each integer argument that repeats a tensor's size, that tensor and axis; None for one that is not used."""
     values = [node.meta.get("example_value") for node in placeholders]
+    shapes: list[Any] = [value.shape if isinstance(value, torch.Tensor) else () for value in values]
     shown = {
         size.node.expr: (position, axis)
-        for position, value in enumerate(values)
-        for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ())
+        for position, shape in enumerate(shapes)
+        for axis, size in enumerate(shape)
         if isinstance(size, torch.SymInt)
     }
     return {

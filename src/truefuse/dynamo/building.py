@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from truefuse.dynamo.program import Program
 from truefuse.dynamo.reference import TorchReference
 from truefuse.dynamo.refusals import import_options
 from truefuse.dynamo.runtime._TorchTensorRTModule import TorchTensorRTModule, feed
-from truefuse.errors import VerificationError
+from truefuse.errors import InputError, VerificationError
 from truefuse.frontends.aten import Weight, import_graph, with_observed_strides
 
 Values = dict[fx.Node, Any]
@@ -38,7 +39,7 @@ class Builder:
         self.options = settings.for_build(device)
         further = self.options.verify.inputs if self.options.verify else ()
         self.examples = [self._values(leaves) for leaves in (example, *map(self._leaves, further))]
-        self.calibration = [self._values(self._leaves(batch)) for batch in self._batches()]
+        self.calibration = self._calibration()
 
     def build(self, blocks: Sequence[Block]) -> list[tuple[Block, torch.nn.Module, Sequence[fx.Node]]]:
         """Each block with the module that runs it and the values that this is called with."""
@@ -120,8 +121,17 @@ class Builder:
         arguments = Arguments((), dict(call)) if by_name else Arguments.of_call(call)
         return signature.leaves(arguments.args, arguments.kwargs)
 
-    def _batches(self) -> Iterator[Any]:
-        loader = self.settings.autocast_calibration_dataloader
+    def _calibration(self) -> list[Values]:
+        loader, count = self.settings.autocast_calibration_dataloader, len(self.program.signature.arguments)
+        batches, misfits = [], []
         for batch in loader if loader is not None and self.options.autocast else ():
-            # A loader often gives labels after the inputs.
-            yield batch[: len(self.program.signature.arguments)] if isinstance(batch, list | tuple) else batch
+            try:
+                # A loader often gives labels after the inputs, and a short batch at the end.
+                batches.append(self._values(self._leaves(batch[:count] if isinstance(batch, list | tuple) else batch)))
+            except InputError as error:
+                misfits.append(error)
+        if misfits and not batches:
+            raise InputError(f"no batch of autocast_calibration_dataloader fits the model: {misfits[0]}")
+        if misfits:
+            warnings.warn(f"calibration leaves out {len(misfits)} of the batches: {misfits[0]}", stacklevel=2)
+        return batches

@@ -196,7 +196,7 @@ class _Record:
         return _Record(nodes, attributes)
 
     def parts(self) -> tuple[dict[str, Any], fx.Graph]:
-        graph, made = fx.Graph(), {}
+        graph, made = fx.Graph(), dict[str, fx.Node]()
 
         def decode(x: Any) -> Any:
             if not isinstance(x, _Named):
@@ -204,7 +204,8 @@ class _Record:
             return functools.reduce(getattr, x.name.split("."), torch) if "." in x.name else made[x.name]
 
         for name, op, *call in self.nodes:
-            made[name] = graph.create_node(op, *_map(tuple(call), decode), name=name)
+            target, args, kwargs = _map(tuple(call), decode)
+            made[name] = graph.create_node(op, target, args, kwargs, name)
         restored = {k: fx.GraphModule(*v.parts()) if isinstance(v, _Record) else v for k, v in self.attributes.items()}
         return restored, graph
 

@@ -37,7 +37,7 @@ def outline(
 
     An integer that follows from sizes is held as the length of an empty tensor, so that it stays symbolic.
     """
-    values = {a.name: node.meta.get("val") for a, node in zip(boundary.arguments, inputs)}
+    values: dict[str, Any] = {a.name: node.meta.get("val") for a, node in zip(boundary.arguments, inputs)}
     shapes = [
         values[a.name].shape if a.kind == "tensor" else () for a in boundary.arguments if a.kind in ("tensor", "number")
     ]

@@ -87,9 +87,10 @@ class Program:
             traced = node.meta.get("val")
             if isinstance(traced, torch.SymInt) and isinstance(leaf, int):
                 _narrow(ranges, traced, None, leaf, None, f"input {node.name!r}")
-            elif isinstance(traced, torch.Tensor) and isinstance(leaf, Input | torch.Tensor):
+            elif isinstance(traced, torch.Tensor | torch.SymInt) and isinstance(leaf, Input | torch.Tensor):
+                sizes = traced.shape if isinstance(traced, torch.Tensor) else [traced]
                 shapes = zip(*leaf.ranges) if isinstance(leaf, Input) else [(None, n, None) for n in leaf.shape]
-                for axis, (size, (least, typical, most)) in enumerate(zip(traced.shape, shapes)):
+                for axis, (size, (least, typical, most)) in enumerate(zip(sizes, shapes)):
                     if least == most:
                         least = most = None
                     _narrow(ranges, size, least, typical, most, f"axis {axis} of input {node.name!r}")
@@ -154,8 +155,14 @@ def _ranges_of(exported: ExportedProgram) -> Ranges:
             for source in sources
             if source.name in env.source_name_to_debug_name
         }
-        ranges.update({name: (1, *rest) for name, (low, *rest) in ranges.items() if low == 2 and name not in named})
+        ranges.update({name: (1, *span[1:]) for name, span in ranges.items() if span[0] == 2 and name not in named})
     return ranges
+
+
+def restore_names(duplicate: fx.Graph, original: fx.Graph) -> None:
+    """Copying a graph renames an input that is called like a Python built-in, as `input` is."""
+    for new, old in zip(duplicate.nodes, original.nodes):
+        new.name = old.name
 
 
 def attribute(module: torch.nn.Module, path: Any) -> Any:
@@ -178,7 +185,9 @@ def describe(node: fx.Node, ranges: Ranges) -> Port:
         dynamic = isinstance(value, torch.SymInt)
         return ValuePort(node.name, _extent(value, ranges)[1] if dynamic else value, dynamic)
     extents = [_extent(size, ranges) for size in value.shape]
-    strides = [_extent(stride, ranges)[1] for stride in value.stride()]
+    strides = (
+        [_extent(stride, ranges)[1] for stride in value.stride()] if value.layout is torch.strided else [0] * value.ndim
+    )
     order = tuple(sorted(range(value.ndim), key=lambda axis: -strides[axis]))
     dynamic_axes = {axis: (low, high) for axis, (low, _, high) in enumerate(extents) if low != high}
     return TensorPort(

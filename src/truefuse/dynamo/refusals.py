@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterator
 
 from torch import fx
@@ -23,6 +24,14 @@ def excluded(program: Program, settings: CompilationSettings) -> dict[str, str]:
     """The nodes that the settings keep out of engines, by name."""
     nodes = (node for node in program.gm.graph.nodes if node.op == "call_function")
     return {node.name: reason for node in nodes for reason in _exclusions(node, settings)}
+
+
+def warn_of_absent_modules(program: Program, settings: CompilationSettings) -> None:
+    if settings.torch_executed_modules:
+        present = {kind for node in program.gm.graph.nodes for _, kind in modules_of(node)}
+        if absent := sorted(set(settings.torch_executed_modules) - present):
+            message = f"torch_executed_modules names {absent}, but the model's classes are {sorted(present)}"
+            warnings.warn(message, stacklevel=2)
 
 
 def unsupported(program: Program, settings: CompilationSettings) -> dict[str, str]:

@@ -9,9 +9,12 @@ from torch.export import ExportedProgram
 from truefuse.build.report import Report
 from truefuse.dynamo._exporter import reports_in
 from truefuse.dynamo.backend import reports_of
+from truefuse.dynamo.runtime import TorchTensorRTModule
 
 
 def report_of(compiled: Any) -> Report:
+    if isinstance(compiled, TorchTensorRTModule):
+        return Report([compiled.report])
     if (reports := reports_of(compiled)) is not None:
         return Report.merge(reports) if reports else Report(partitioning="nothing is compiled until the first call")
     if isinstance(compiled, ExportedProgram):

@@ -22,7 +22,10 @@ def check_smallest(
     ranges = [leaf.ranges for leaf in leaves if isinstance(leaf, Input)]
     if not any(low < 2 and low < high for least, _, most in ranges for low, high in zip(least, most)):
         return
-    least = [x.sample(x.ranges[0], device) if isinstance(x, Input) else example_of(x, device) for x in leaves]
+    least = [
+        x.sample(x.ranges[0], device) if isinstance(x, Input) and not x.is_shape_tensor else example_of(x, device)
+        for x in leaves
+    ]
 
     def run(module: torch.nn.Module) -> list[Any]:
         args, kwargs = structure.unflatten(pytree.tree_map_only(torch.Tensor, torch.clone, least))

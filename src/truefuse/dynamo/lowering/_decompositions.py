@@ -13,8 +13,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 TORCH_TRT_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 # Torch-TensorRT keeps these whole, so users' converters and passes expect them. Their pieces would also run slower.
-_KEPT_WHOLE = ("aten.linear.", "aten.matmul.", "aten.repeat.", "aten.upsample_", "aten._upsample_")
-_KEPT_WHOLE += ("aten.scaled_dot_product_attention.", "aten._scaled_dot_product_", "aten.grid_sampler_")
+_KEPT_WHOLE = (
+    "aten.linear.",
+    "aten.matmul.",
+    "aten.repeat.",
+    "aten.upsample_",
+    "aten._upsample_",
+    "aten.scaled_dot_product_attention.",
+    "aten._scaled_dot_product_",
+    "aten.grid_sampler_",
+)
 
 
 def register_torch_trt_decomposition(

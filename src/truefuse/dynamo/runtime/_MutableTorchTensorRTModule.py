@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import os
 import warnings
 import zlib
@@ -35,8 +36,8 @@ class MutableTorchTensorRTModule:
 
     _follower: _Follower
 
-    def __new__(cls, pytorch_model: torch.nn.Module, **_: Any) -> MutableTorchTensorRTModule:
-        return object.__new__(_also_a(type(pytorch_model)))
+    def __new__(cls, pytorch_model: Any, **_: Any) -> MutableTorchTensorRTModule:
+        return object.__new__(_also_a(pytorch_model.__class__))
 
     def __init__(
         self,
@@ -103,9 +104,18 @@ class MutableTorchTensorRTModule:
         if name in vars(MutableTorchTensorRTModule) or name in ("_follower", "__class__", "__reduce_ex__"):
             return object.__getattribute__(self, name)
         value = getattr(self._follower.model, name)
-        # Through anything but a plain value, the caller can change the model in ways that leave no trace.
-        self._follower.touched |= not isinstance(value, _PLAIN)
-        return value
+        # Through any of these, the caller can change the model in ways that leave no trace.
+        self._follower.touched |= callable(value) or isinstance(value, torch.Tensor) or type(value) in (list, dict)
+        if not inspect.ismethod(value):
+            return value
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            # `eval()` and its like return the model, which would run uncompiled in the caller's hands.
+            result = value(*args, **kwargs)
+            return self if result is self.pytorch_model else result
+
+        return method
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.pytorch_model, name, value)
@@ -232,6 +242,6 @@ def _structure(model: torch.nn.Module) -> list[Any]:
 
 def _checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
     return {
-        name: zlib.crc32(x.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+        name: zlib.crc32(x.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
         for name, x in tensors.items()
     }
