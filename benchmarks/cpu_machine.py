@@ -29,19 +29,20 @@ call = functools.partial(session.run, None, {x.name: array for x, array in zip(s
 _PROGRAM = """
 import json, os, re, sys, time, numpy
 path, inputs = sys.argv[1], list(numpy.load(sys.argv[2]).values())
+start = time.perf_counter()
 {loader}
-seconds = []
+loading, seconds = time.perf_counter() - start, []
 for _ in range(8):
     start = time.perf_counter()
     call()
     seconds.append(time.perf_counter() - start)
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-print(json.dumps([seconds[2:], peak]))
+print(json.dumps([seconds[2:], peak, loading]))
 """
 
 
 def deployed(runtime, path, inputs, threads):
-    """The seconds of a few warm calls, and the most memory that the process ever had resident."""
+    """The seconds of a few warm calls, the most memory that was resident, and the seconds to import and load."""
     environment = {**os.environ, "TRUEFUSE_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-c", _PROGRAM.format(loader=_LOADERS[runtime]), str(path), str(inputs)]
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
@@ -57,10 +58,11 @@ def measure(name, folder, threads, rounds):
     seconds, memory = {1: [], threads: []}, {"onnxruntime": deployed("onnxruntime", exported, inputs, threads)[1]}
     for _ in range(rounds):
         for count, samples in seconds.items():
-            taken, memory["truefuse"] = deployed("truefuse", engine, inputs, count)
+            taken, memory["truefuse"], loading = deployed("truefuse", engine, inputs, count)
             samples += taken
     one, many = (statistics.median(seconds[count]) for count in (1, threads))
-    return {"workload": name, "one_thread_seconds": one, "seconds": many, "peak_bytes": memory}
+    file = {"file_bytes": engine.stat().st_size, "load_seconds": loading}
+    return {"workload": name, "one_thread_seconds": one, "seconds": many, "peak_bytes": memory, **file}
 
 
 def main():
@@ -81,7 +83,7 @@ def main():
     print(f"{limits['name']}: {peak / 1e9:.0f} GFLOP/s, {peak / limits['one_thread_flops']:.2f}× one thread's", end="")
     print(f", and {limits['bandwidth'] / 1e9:.1f} GB/s.\n")
     header = ["Workload", "1 thread, ms", f"{threads} threads, ms", "Scaling", "truefuse, MiB", "ONNX Runtime, MiB"]
-    print(render.table(header, list(map(_cells, rows))))
+    print(render.table([*header, "File, MiB", "Import and load, s"], list(map(_cells, rows))))
     for row in rows:
         if row["workload"] == "matmul":
             side = len(workloads.load("matmul", "cpu").inputs[0])
@@ -92,7 +94,14 @@ def main():
 def _cells(row):
     one, many = row["one_thread_seconds"], row["seconds"]
     memory = (f"{row['peak_bytes'][runtime] / 2**20:.0f}" for runtime in _LOADERS)
-    return [f"`{row['workload']}`", render.number(one * 1e3), render.number(many * 1e3), f"{one / many:.2f}×", *memory]
+    times, file = (one * 1e3, many * 1e3), (row["file_bytes"] / 2**20, row["load_seconds"])
+    return [
+        f"`{row['workload']}`",
+        *map(render.number, times),
+        f"{one / many:.2f}×",
+        *memory,
+        *map(render.number, file),
+    ]
 
 
 if __name__ == "__main__":
