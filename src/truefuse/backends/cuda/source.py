@@ -130,11 +130,14 @@ def finish(
         f" [{', '.join(map(host, x.strides))}], {list(x.block)})"
         for x in maps
     )
+    is_boxed = any(_as_rows(x.block) != list(x.block) for x in maps)
+    caveat = "    # Engines use SIGNATURE. Launched this way on a GPU, Triton 3.6 may sum a box of pixels wrongly.\n"
     parts = [
         "\n".join(imports) + f"\n\nSIGNATURE = {signature}\nOPTIONS = {options}",
         *(f"@triton.jit{text.rstrip()}" for name, text in _HELPERS.items() if re.search(rf"\b{name}\b", statements)),
         f"@triton.jit\ndef {entry}({', '.join(signature)}):\n{statements}",
-        f"def launch_{entry}({plain}):\n    {entry}[({host(blocks)},)]({plain}{descriptors}, **{options})\n",
+        f"def launch_{entry}({plain}):\n{caveat * is_boxed}"
+        f"    {entry}[({host(blocks)},)]({plain}{descriptors}, **{options})\n",
     ]
     return Rendered(entry, "\n\n\n".join(parts), blocks, len(pointers), tuple(scratch), e.symbols, tuple(maps))
 
