@@ -99,7 +99,7 @@ def multi_head_attention(
 def encoder_layer(x: Value, width: int, heads: int, *rest: Any) -> Value:
     (use_gelu, norm_first, eps), norms = rest[4:7], (rest[7:9], rest[9:11])
     expand, shrink, (mask, mask_type) = rest[11:13], rest[13:15], rest[15:]
-    settings = (*rest[:4], mask, False, False, mask_type)
+    settings: tuple[Any, ...] = (*rest[:4], mask, False, False, mask_type)
 
     def attend(x: Value) -> Any:
         return multi_head_attention(x, x, x, width, heads, *settings)[0]
