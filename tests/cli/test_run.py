@@ -125,12 +125,18 @@ def test_an_engine_for_a_card_that_is_not_here(truefuse, refused):
 
 def test_inspecting_an_engine_loads_no_code_and_no_framework(truefuse):
     truefuse("convert relu.onnx -o m.engine --target cpu")
-    script = (
-        "import sys; from truefuse.cli import main; main('inspect model m.engine --show layers attrs'.split());"
-        "print({'torch', 'onnx', 'triton', 'truefuse.engine.cpu'} & set(sys.modules))"
-    )
+    script = """if True:
+        import sys
+        from truefuse.cli import main
+        opened = []
+        sys.addaudithook(lambda event, args: event == "ctypes.dlopen" and opened.append(args))
+        main("inspect model m.engine --show layers attrs".split())
+        by_inspect = len(opened)
+        main("run m.engine --trt --silent".split())
+        print(by_inspect, bool(opened), {"torch", "onnx", "triton"} & set(sys.modules))
+    """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "node_y (Neg)" in output and output.endswith("set()\n")
+    assert "node_y (Neg)" in output and output.splitlines()[-1] == "0 True set()"
 
 
 def test_onnx_to_onnx(truefuse):
