@@ -243,7 +243,7 @@ def test_recurrent_layers_with_lengths(operator, gates, attributes, more):
     }}"""
     weights = {"w": (2, 4 * gates, 2), "r": (2, 4 * gates, 4), "b": (2, 8 * gates), "h": (2, 3, 4), "p": (2, 12)}
     model = parse(text, **{name: 0.5 * normal(*shape) for name, shape in weights.items()})
-    assert_imports_right(model, {"x": normal(5, 3, 2), "lengths": np.array([5, 1, 3], np.int32)})
+    assert_imports_right(model, {"x": normal(5, 3, 2), "lengths": np.array([5, 0, 3], np.int32)})
 
 
 def test_a_long_transform_is_split():

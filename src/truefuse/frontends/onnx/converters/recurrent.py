@@ -99,6 +99,10 @@ def recurrent(
             )
             extras = {**shared, "peepholes": holes, "coupled": bool(input_forget)}
             outputs = ops.lstm(x, h0, c0, weights, activations=own, **extras)  # type: ignore[arg-type]
+        if lengths is not None:
+            # ONNX Runtime ends an empty sequence on zeros, not on its initial state.
+            started = ops.reshape(lengths, (x.shape[1], 1)) > 0
+            outputs = [outputs[0], *(ops.where(started, state, 0) for state in outputs[1:])]
         results.append(outputs)
     every, *last = zip(*results)
     y = ops.stack(every, 1)

@@ -58,6 +58,7 @@ def mel_weight_matrix(
 ) -> Value:
     count, points = cx.size(bands, "number of bands"), cx.size(length, "length")
     rate, low, high = (ops.cast(ops.reshape(x, ()), DType.F64) for x in (rate, low, high))
+    ops.check((low >= 0) & (low <= high) & (rate > 0), "a mel filter needs 0 ≤ lower edge ≤ upper edge, and a rate")
     # The mel scale's constant factor cancels between the way there and the way back.
     first, last = ops.log1p(low / 700), ops.log1p(high / 700)
     hertz = 700 * ops.expm1(first + ops.arange(count + 2, DType.F64) * (last - first) / (count + 2))
