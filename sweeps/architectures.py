@@ -19,6 +19,7 @@ from sweeps.models import ARCHITECTURES, load
 # Errors are relative to the largest element of an output. The engine may also err a few times as much as eager does.
 FLOORS = {"float32": 2e-4, "float16": 4e-3, "bfloat16": 3e-2}
 TIMES_EAGER = 4
+VERDICTS = {True: "ok", False: "FAILED", None: "n/a"}
 
 
 def relative_error(actual, expected):
@@ -31,13 +32,19 @@ def relative_error(actual, expected):
 
 
 def compare(model, inputs, dtype="float32"):
-    """Compiles `model` whole and gives (passed, summary). The model and the inputs come in float32."""
+    """Compiles `model` whole and gives (passed, summary). The model and the inputs come in float32.
+
+    `passed` is None for a model that eager PyTorch cannot run in `dtype`.
+    """
     exact = model(*inputs)
     if exact[0].min() == exact[0].max():
         return False, "the model's output is constant, so comparing it would show nothing"
     model.to(getattr(torch, dtype))
     inputs = [x.to(getattr(torch, dtype)) if x.is_floating_point() else x for x in inputs]
-    eager = model(*inputs)
+    try:
+        eager = model(*inputs)
+    except RuntimeError as error:
+        return None, f"eager PyTorch cannot run it in {dtype}: {str(error)[:200]}"
     start = time.perf_counter()
     compiled = truefuse.compile(model, inputs=inputs, require_full_compilation=True, disable_tf32=True)
     seconds, report, actual = time.perf_counter() - start, truefuse.report(compiled), compiled(*inputs)
@@ -69,13 +76,14 @@ def main():
     names = arguments.names or list(ARCHITECTURES)
     if unknown := set(names) - ARCHITECTURES.keys():
         parser.error(f"unknown architectures: {', '.join(sorted(unknown))}")
-    run, passes = functools.partial(check, device=arguments.device, dtype=arguments.dtype), 0
+    run, verdicts = functools.partial(check, device=arguments.device, dtype=arguments.dtype), []
     with concurrent.futures.ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         for name, (passed, summary) in zip(names, (pool.map if arguments.jobs > 1 else map)(run, names)):
-            print(f"{'ok' if passed else 'FAILED':6} {name:16} {summary}", flush=True)
-            passes += passed
-    print(f"{passes} of {len(names)} compile whole and match eager ({arguments.device}, {arguments.dtype})")
-    return passes < len(names)
+            print(f"{VERDICTS[passed]:6} {name:16} {summary}", flush=True)
+            verdicts.append(passed)
+    passes, failures = verdicts.count(True), verdicts.count(False)
+    print(f"{passes} of {passes + failures} compile whole and match eager ({arguments.device}, {arguments.dtype})")
+    return failures > 0
 
 
 if __name__ == "__main__":

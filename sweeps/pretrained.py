@@ -11,7 +11,7 @@ import sys
 import torch
 import transformers as hf
 
-from sweeps.architectures import FLOORS, compare
+from sweeps.architectures import FLOORS, VERDICTS, compare
 from sweeps.models import Tensors
 
 SENTENCES = ["The capital of France is [MASK].", "A compiler turns source [MASK] into something a machine can run."]
@@ -44,8 +44,8 @@ def main():
         inputs = [x.to(arguments.device) for x in inputs]
         with torch.no_grad():
             passed, summary = compare(model.eval().to(arguments.device), inputs, arguments.dtype)
-        print(f"{'ok' if passed else 'FAILED':6} {name:30} {summary}", flush=True)
-        failures += not passed
+        print(f"{VERDICTS[passed]:6} {name:30} {summary}", flush=True)
+        failures += passed is False
     return failures > 0
 
 
