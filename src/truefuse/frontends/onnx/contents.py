@@ -220,13 +220,9 @@ _ON_SIZES: dict[str, Callable[..., Size | None]] = {
     "le": lambda a, b: 1 - less(b, a),
     "where": choose,
 }
-_ON_FLAGS: dict[str, Callable[..., Size | None]] = {
-    **_ON_SIZES,
-    "and": sym.minimum,
-    "or": sym.maximum,
-    "xor": _ON_SIZES["ne"],
-    "not": lambda a: 1 - a,
-}
+_ON_FLAGS = dict(_ON_SIZES)
+_ON_FLAGS["and"], _ON_FLAGS["or"] = sym.minimum, sym.maximum
+_ON_FLAGS["xor"], _ON_FLAGS["not"] = _ON_SIZES["ne"], lambda a: 1 - a
 
 
 def _apply(fn: str, source: DType, dtype: DType, *items: Any) -> Any:

@@ -53,7 +53,7 @@ def check_call(schema: defs.OpSchema, inputs: Sequence[Any], attributes: Mapping
     for name, attribute in attributes.items():
         if name not in declared:
             raise UnsupportedError(f"it has the attribute {name!r}, which this operator does not take in this opset")
-        if attribute.type != declared[name].type.value:
+        if attribute.type != declared[name].type.value:  # type: ignore[attr-defined]
             raise ModelError(f"its attribute {name!r} has the wrong type")
     if missing := [name for name, a in declared.items() if a.required and name not in attributes]:
         raise ModelError(f"it lacks the attribute {missing[0]!r}")
