@@ -31,7 +31,7 @@ def relative_error(actual, expected):
     return worst
 
 
-def compare(model, inputs, dtype="float32"):
+def compare(model, inputs, dtype="float32", **settings):
     """Compiles `model` whole and gives (passed, summary). The model and the inputs come in float32.
 
     `passed` is None for a model that eager PyTorch cannot run in `dtype`.
@@ -46,7 +46,7 @@ def compare(model, inputs, dtype="float32"):
     except RuntimeError as error:
         return None, f"eager PyTorch cannot run it in {dtype}: {str(error)[:200]}"
     start = time.perf_counter()
-    compiled = truefuse.compile(model, inputs=inputs, require_full_compilation=True, disable_tf32=True)
+    compiled = truefuse.compile(model, inputs=inputs, require_full_compilation=True, disable_tf32=True, **settings)
     seconds, report, actual = time.perf_counter() - start, truefuse.report(compiled), compiled(*inputs)
     if [(x.shape, x.dtype) for x in actual] != [(x.shape, x.dtype) for x in eager]:
         return False, "the outputs' shapes or dtypes differ from eager's"
@@ -55,13 +55,13 @@ def compare(model, inputs, dtype="float32"):
     return error <= allowed and report.verified and not report.fallback_ops, summary
 
 
-def check(name, device, dtype):
+def check(name, device, dtype, **settings):
     warnings.simplefilter("ignore")
     torch.backends.cudnn.allow_tf32 = False
     try:
         with torch.no_grad():
             model, inputs = load(name)
-            return compare(model.to(device), [x.to(device) for x in inputs], dtype)
+            return compare(model.to(device), [x.to(device) for x in inputs], dtype, **settings)
     except Exception as error:
         return False, f"{type(error).__name__}: {str(error)[:600]}"
 
@@ -71,12 +71,14 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(ARCHITECTURES)}; all by default")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dtype", default="float32", choices=list(FLOORS))
+    parser.add_argument("--optimization-level", type=int, choices=range(6))
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     names = arguments.names or list(ARCHITECTURES)
     if unknown := set(names) - ARCHITECTURES.keys():
         parser.error(f"unknown architectures: {', '.join(sorted(unknown))}")
-    run, verdicts = functools.partial(check, device=arguments.device, dtype=arguments.dtype), []
+    settings = {name: getattr(arguments, name) for name in ("device", "dtype", "optimization_level")}
+    run, verdicts = functools.partial(check, **settings), []
     with concurrent.futures.ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         for name, (passed, summary) in zip(names, (pool.map if arguments.jobs > 1 else map)(run, names)):
             print(f"{VERDICTS[passed]:6} {name:16} {summary}", flush=True)
