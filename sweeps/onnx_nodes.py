@@ -21,8 +21,6 @@ import truefuse.onnx
 from tests.onnx.helpers import interpreted
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-# These expect 1.9e-7, the rounding error of the transform that made them, where the answer is 0.
-NOISY = {"test_dft_inverse": 1e-6, "test_dft_inverse_opset19": 1e-6}
 
 
 def load_cases():
@@ -34,8 +32,7 @@ def load_cases():
         model = test.model or onnx.load(Path(test.model_dir, "model.onnx"))
         if all(info.type.HasField("tensor_type") for info in (*model.graph.input, *model.graph.output)):
             data = test.data_sets or [_read_data(folder) for folder in Path(test.model_dir).glob("test_data_set_*")]
-            atol = NOISY.get(test.name, test.atol)
-            yield test.name, model, [[list(map(_array, side)) for side in pair] for pair in data], test.rtol, atol
+            yield test.name, model, [[list(map(_array, side)) for side in pair] for pair in data], test.rtol, test.atol
 
 
 def _read_data(folder):
