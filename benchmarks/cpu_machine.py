@@ -51,7 +51,7 @@ def deployed(runtime, path, inputs, threads):
 def measure(name, folder, threads, rounds):
     workload, engine, inputs = workloads.load(name, "cpu"), folder / f"{name}.engine", folder / f"{name}.npz"
     with torch.no_grad():
-        module = truefuse.compile(workload.model, inputs=list(workload.inputs))
+        module = truefuse.compile(workload.model, inputs=list(workload.inputs), verify=False)
         exported = peers.exported(workload, harness.Task(name, "onnxruntime", "cpu", threads, False, {}, folder))
     next(part.engine for part in module.modules() if hasattr(part, "engine")).save(engine)
     np.savez(inputs, *(x.numpy() for x in workload.inputs))

@@ -1,0 +1,68 @@
+"""Times the CPU peers in one process, which spares loading each model once for each peer. Build times are not cold."""
+
+import os
+import statistics
+import sys
+import time
+
+import torch
+
+from benchmarks import harness, machine, names, peers, render, worker, workloads
+
+_PAUSE_SECONDS = 0.3
+"""Long enough for the last peer's threads to stop spinning."""
+
+
+def measure(name, options, folder, threads):
+    workload, rows, calls = workloads.load(name, "cpu"), {}, {}
+    exact, flops = worker._reference(workload)
+    size = peers.weight_bytes(workload.model) + sum(x.nbytes for x in (*workload.inputs, *exact))
+    for peer in options.peers:
+        task = harness.Task(name, peer, "cpu", threads, False, dict(options.setting), folder)
+        runner = peers.PEERS[peer](workload, task)
+        error = worker._error(worker._arrays(runner.call()), exact, workload.ranked)
+        facts = {"dtype": "float32", "flops": flops, "bytes": size, "error": error, "matches": error <= 1e-4}
+        rows[peer], calls[peer] = {"workload": name, "peer": peer, **runner.facts, **facts}, runner.call
+    samples = {peer: [] for peer in calls}
+    for _ in range(options.rounds):
+        for peer, call in calls.items():
+            time.sleep(_PAUSE_SECONDS)
+            samples[peer] += _turn(call, options.seconds)
+    return [{**row, "seconds": statistics.median(samples[peer])} for peer, row in rows.items()]
+
+
+def _turn(call, seconds):
+    """The times of at least one call. The first only warms up, unless it is too long for that to matter."""
+    taken = []
+    while sum(taken) < seconds:
+        start = time.perf_counter()
+        call()
+        taken.append(time.perf_counter() - start)
+    return taken[1:] or taken
+
+
+def main():
+    flags = harness.parser(__doc__)
+    flags.add_argument("--workloads", nargs="+", default=names.DEFAULT_WORKLOADS["cpu"])
+    flags.add_argument("--peers", nargs="+", default=["truefuse", "eager", "onnxruntime", "openvino"])
+    options = flags.parse_args()
+    harness.check_names(flags, "cpu", options.workloads, options.peers)
+    threads = options.threads or len(os.sched_getaffinity(0))
+    os.environ["TRUEFUSE_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
+    results = {"device": "cpu", "machine": machine.describe("cpu", threads), "rows": []}
+    with harness.cache_folder(options) as folder, torch.no_grad():
+        for name in options.workloads:
+            results["rows"] += (rows := measure(name, options, folder, threads))
+            print(
+                name,
+                *(f"{x['peer']} {x['seconds'] * 1e3:.2f} ms (error {x['error']:.0e})" for x in rows),
+                file=sys.stderr,
+            )
+            harness.save(results, options.output)
+    print(render.markdown(results, options.workloads))
+    return harness.exit_status(results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
