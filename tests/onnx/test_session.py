@@ -168,3 +168,14 @@ def test_the_standards_reference_is_consulted_where_the_runtime_has_no_kernel():
     report = InferenceSession(model).report
     assert report.verified
     assert "onnx.reference" in str(report)
+
+
+def test_block_scales_given_at_run_time_raise_no_false_alarm():
+    text = """g (float[3,4] x, float[3,2] scale, uint8[3,2] zero) => (uint8[3,4] y) {
+        y = QuantizeLinear <axis = 1, block_size = 2> (x, scale, zero)
+    }"""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}')
+    scale, zero = np.arange(1, 7, dtype=np.float32).reshape(3, 2) / 8, np.arange(6, dtype=np.uint8).reshape(3, 2)
+    session = InferenceSession(model.SerializeToString(), device="cpu")
+    assert_serves(session, model, {"x": 9 * normal(3, 4), "scale": scale, "zero": zero})
+    assert session.report.verified

@@ -17,6 +17,8 @@ from truefuse.ir import Op, Size, Value, sym
 
 _LONGEST_AXIS = 12
 _MOST_ELEMENTS = 1 << 25
+# A generated scale may be zero, and the references then overflow an int32 where the standard says to saturate.
+_SCALES = {("QuantizeLinear", "input1")}
 
 
 def key(call: Call) -> str:
@@ -48,6 +50,8 @@ def isolated(call: Call, parameters: Mapping[str, np.ndarray]) -> Iterator[Model
                 continue
             value, element_type, data = held(x), element_type_of(x), _constant(found)
             data = parameters.get(value.node["name"]) if value.node.op is Op.PARAMETER else data
+            if data is None and (call.node.op_type, name) in _SCALES:
+                data = np.linspace(0.25, 2, math.prod(shape)).reshape(shape)
             if data is None:
                 inputs.append(helper.make_tensor_value_info(name, element_type, shape))
             else:
