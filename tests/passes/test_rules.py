@@ -71,6 +71,14 @@ def test_only_the_causal_mask_becomes_the_causal_flag(offset, causal):
     assert (node["causal"], len(node.inputs)) == (causal, 3 if causal else 4)
 
 
+def test_attention_over_no_keys_is_zero():
+    def build(m):
+        k = m.given(np.zeros((0, 8), np.float32), (sym.symbol("keys", 0, 9), 8))
+        return [ops.matmul(ops.softmax(ops.matmul(m.input(F32, 3, 8), ops.transpose(k))), k)]
+
+    assert len(optimized(build, Op.ATTENTION)) == 1
+
+
 def test_a_mask_that_is_a_parameter_is_never_read():
     def build(m):
         q, m.parameters["mask"] = m.input(F32, 2, 5, 4), np.zeros((5, 5), np.float32)

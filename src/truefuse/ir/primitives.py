@@ -270,7 +270,12 @@ def attention(
     if k.shape[-2] == 0:
         return full(shape, 0, q.dtype)
     inputs = [q, k, v] if bias is None else [q, k, v, broadcast_to(bias, (*q.shape[:-1], k.shape[-2]))]
-    return _make(Op.ATTENTION, inputs, q.dtype, shape, scale=float(scale), causal=bool(causal), masked_rows=masked_rows)
+    options = {"scale": float(scale), "causal": bool(causal), "masked_rows": masked_rows}
+    result = _make(Op.ATTENTION, inputs, q.dtype, shape, **options)
+    if masked_rows == "zero" or sym.always_le(1, k.shape[-2]):
+        return result
+    # A sum over no keys is zero, which a kernel cannot tell from a row whose keys are all masked.
+    return elementwise("where", full((), k.shape[-2], DType.I64) > 0, result, 0)
 
 
 def check(condition: Value, message: str) -> None:
