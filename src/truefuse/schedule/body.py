@@ -174,6 +174,11 @@ def indirect(position: Scalar, hi: float) -> Size:
     return position.at if isinstance(position, Index) else Indirect(position, hi)
 
 
+def is_indirect(*sizes: Size) -> bool:
+    """Whether any of these index expressions depends on data."""
+    return any(isinstance(atom, Indirect) for size in sizes for atom in sym.atoms(size))
+
+
 def nonnegative(at: Size) -> Scalar:
     return TRUE if sym.always_le(0, at) else FALSE if sym.always_le(at, -1) else NonNegative(at)
 
@@ -288,7 +293,7 @@ class Rewriter:
         return self._done[x]
 
     def size(self, x: Size) -> Size:
-        if not any(isinstance(atom, Indirect) for atom in sym.atoms(x)):
+        if not is_indirect(x):
             return sym.substitute(x, self.mapping)
         return sym.total(sym.product(map(self._atom, atoms)) * factor for atoms, factor in sym.terms(x))
 

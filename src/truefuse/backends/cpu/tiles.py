@@ -14,7 +14,7 @@ from truefuse.backends.cpu.writer import Routine, Writer
 from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Arg, Indirect, Load, Scalar
+from truefuse.schedule.body import Arg, Load, Scalar
 from truefuse.schedule.kernel import Store, Vars, extent
 
 MEMORY_RATE = 4.0
@@ -98,7 +98,7 @@ def far_accesses(stores: Sequence[Store], row: Var, column: Var, tile: Tile) -> 
 
 
 def is_indirect(access: Load | Store) -> bool:
-    return any(isinstance(atom, Indirect) for atom in sym.atoms(access.offset))
+    return body.is_indirect(access.offset)
 
 
 def lines(arg: Arg, count: int) -> int:

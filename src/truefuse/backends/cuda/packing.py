@@ -11,7 +11,7 @@ from truefuse.backends.cuda.source import Rendered, Scratch, power_of_two
 from truefuse.engine.plan import Space
 from truefuse.ir import Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Arg, Indirect, Load, Rewriter, Scalar
+from truefuse.schedule.body import Arg, Load, Rewriter, Scalar, is_indirect
 from truefuse.schedule.kernel import Loops, Store
 
 
@@ -56,7 +56,7 @@ def candidates(kernel: Loops) -> list[Packed]:
         return []
     for arg in kernel.args:
         offsets = [x.offset for x in kernel.nodes if isinstance(x, Load) and x.arg == arg]
-        is_gathered = all(any(isinstance(atom, Indirect) for atom in sym.atoms(offset)) for offset in offsets)
+        is_gathered = all(is_indirect(offset) for offset in offsets)
         if not offsets or not is_gathered or sym.hint(kernel.points) * len(offsets) < max(sym.hint(arg.size), 1 << 16):
             continue
         for var in kernel.outer:

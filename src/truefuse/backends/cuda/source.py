@@ -15,7 +15,7 @@ from truefuse.backends.cuda.gpu import Gpu
 from truefuse.engine.plan import Space, TensorMap
 from truefuse.ir import DType, Size, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Indirect, Load, Result, Scalar
+from truefuse.schedule.body import Load, Result, Scalar, is_indirect
 from truefuse.schedule.kernel import Kernel
 
 _PREFETCHED_BYTES = range(1 << 13, 1 << 24)
@@ -67,7 +67,7 @@ def wait_for_inputs(e: Emitter, kernel: Kernel, gpu: Gpu, blocks: Size, early: S
     if not gpu.has_dependent_launch:
         return
     loads = [x for x in kernel.nodes if isinstance(x, Load) and x.arg.constant]
-    gathered = {x.arg for x in loads if any(isinstance(atom, Indirect) for atom in sym.atoms(x.offset))}
+    gathered = {x.arg for x in loads if is_indirect(x.offset)}
     for arg in dict.fromkeys(x.arg for x in loads if x.arg not in gathered):
         size = sym.hint(arg.size) * arg.dtype.itemsize // 16 * 16
         if size in _PREFETCHED_BYTES:

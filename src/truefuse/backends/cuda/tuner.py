@@ -18,7 +18,7 @@ from truefuse.backends.cuda.timing import Stopwatch, Trial, exclusive_use
 from truefuse.engine.cuda.driver import Device
 from truefuse.engine.plan import Space
 from truefuse.ir import sym
-from truefuse.schedule.body import Indirect
+from truefuse.schedule.body import is_indirect
 from truefuse.schedule.kernel import Kernel
 from truefuse.schedule.task import Task
 
@@ -120,7 +120,7 @@ def _neighbours(tasks: Sequence[Task]) -> dict[Kernel, tuple[tuple[Kernel, ...],
 def _contents(task: Task, options: Options) -> dict[int, np.ndarray]:
     """The example inputs that a gather reads: how scattered its positions are decides what is fastest."""
     sizes = (size for node in task.kernel.nodes for size in node.sizes)
-    if not any(isinstance(atom, Indirect) for size in sizes for atom in sym.atoms(size)):
+    if not is_indirect(*sizes):
         return {}
     found = {}
     for position, buffer in enumerate(task.buffers):
