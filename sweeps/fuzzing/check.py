@@ -90,16 +90,24 @@ class _Expectation:
             return
         allowed, wrong = 0.0, got != want
         if want.is_floating_point():
-            strays = [(run[name].double() - want.double()).abs().max().item() for run in self.disturbed]
+            gaps = [_gap(run[name], want) for run in self.disturbed]
+            strays = [gap.nan_to_num(0, 0).max().item() for gap in gaps]
             # A few elements are a small sample of the noise, and a 16-bit result may round it away.
             allowed = max(strays, default=0) * _MARGIN * (1 + 8 / math.sqrt(want.numel()))
             if self.rounding and want.itemsize == 2:
-                allowed += torch.finfo(want.dtype).eps * 2 * want.abs().max().item()
-            wrong = ~((got.double() - want.double()).abs() <= allowed)
+                allowed += torch.finfo(want.dtype).eps * 2 * want.nan_to_num(0, 0, 0).abs().max().item()
+            wrong = ~(_gap(got, want) <= allowed)
+            # An infinity times what rounds to about zero can be either infinity, or NaN.
+            for gap in gaps:
+                wrong &= gap.isfinite()
         if wrong.any():
             at = tuple(wrong.nonzero()[0].tolist())
             found = f"{got[at].item()} at {at}, not {want[at].item()} ± {allowed:.3g}"
             raise Mismatch("values", f"{where} has {int(wrong.sum())} of {want.numel()} wrong, such as {found}")
+
+
+def _gap(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.where((a == b) | (a.isnan() & b.isnan()), 0, a.double() - b.double()).abs()
 
 
 class _Trace:
@@ -115,7 +123,7 @@ class _Trace:
             self.ranges[self.symbols[line.name].name] = min(*values, 1), max(values) if bounded else math.inf, values[0]
         lines = program.of_kind("given", "weight")
 
-        def empty(shape: Sequence[Any], dtype: str, order: Sequence[int] = (), below: Any = None) -> torch.Tensor:
+        def empty(shape: Sequence[Any], dtype: str, order: Sequence[int] = (), **contents: Any) -> torch.Tensor:
             return torch.empty_permuted(
                 shape, order or [*range(len(shape))], dtype=getattr(torch, dtype), device=device
             )

@@ -46,6 +46,10 @@ class Var:
     def storage(self) -> int:
         return self.values[0].untyped_storage()._cdata
 
+    @property
+    def is_finite(self) -> bool:
+        return all(value.isfinite().all() for value in self.values)
+
     def least(self, axis: int) -> int:
         return min(value.shape[axis] for value in self.values)
 
@@ -65,6 +69,8 @@ class Draft:
         self.rounded: set[int] = set()
         self.weights: set[int] = set()
         self.float = rng.choice([name for name in floats for _ in range({"float32": 7, "float16": 2}.get(name, 1))])
+        self.special = rng.choice(["nan", "-inf", "inf -inf", "nan inf -inf"]) if self.chance(0.2) else ""
+        """What its float inputs may hold besides finite numbers."""
         names = rng.choice([[], [], [], [], ["n"], ["n", "m"]])
         # The sizes that are traced differ from each other, so that tracing takes no two for one.
         traced = rng.sample([5, 6, 7, 11, 13, 19], 2)
@@ -124,6 +130,9 @@ class Draft:
             channels_last = (0, *range(2, len(dims)), 1)
             arguments.append(f"order={self.one_of(channels_last, tuple(self.rng.sample(range(len(dims)), len(dims))))}")
         arguments += [f"below={below}"] * (below is not None)
+        arguments += [f'among="{self.special}"'] * bool(
+            self.special and dtype in FLOATS and not weight and self.chance(0.7)
+        )
         kind = "weight" if weight else "given"
         made = self._var(Line(f"{'w' if weight else 'x'}{len(self.lines)}", f"{kind}({', '.join(arguments)})"))
         self.weights |= {made.storage} if weight else set()
@@ -179,7 +188,8 @@ class Draft:
     def _var(self, line: Line) -> Var:
         values = self._run(line)
         dims = [self._dim(sizes) for sizes in zip(*(value.shape for value in values))]
-        tame = all(x.numel() <= self.most_elements * 4 and x.ndim == len(dims) <= 6 and _is_tame(x) for x in values)
+        tame = all(x.numel() <= self.most_elements * 4 and x.ndim == len(dims) <= 6 for x in values)
+        tame = tame and all(_is_tame(x.nan_to_num(0, 0, 0) if self.special else x) for x in values)
         if not tame or str(values[0].dtype).removeprefix("torch.") in set(FLOATS) - set(self.floats):
             self.lines.pop()
             raise DoesNotFit

@@ -13,6 +13,7 @@ implementations is marked `# rounds`, and every other line must agree exactly.
 from __future__ import annotations
 
 import functools
+import math
 import re
 import textwrap
 import zlib
@@ -22,7 +23,13 @@ from typing import Any
 
 import torch
 
-NAMES = {"torch": torch, "F": torch.nn.functional}
+# The operators behind `torch.cond` and `torch.while_loop`, which in eager mode would first start a compiler.
+NAMES = {
+    "torch": torch,
+    "F": torch.nn.functional,
+    "cond": torch.ops.higher_order.cond,
+    "while_loop": torch.ops.higher_order.while_loop,
+}
 ROUNDS = "  # rounds"
 
 
@@ -102,14 +109,24 @@ def _compiled(expression: str) -> Any:
 
 
 def _tensor(
-    seed: int, shape: Sequence[int], dtype: str, order: Sequence[int] | None = None, below: int | None = None
+    seed: int,
+    shape: Sequence[int],
+    dtype: str,
+    order: Sequence[int] | None = None,
+    below: int | None = None,
+    among: str = "",
 ) -> torch.Tensor:
-    """Floats are multiples of 1/16 within ±2, which every type holds, so ties and zeros are common."""
+    """Floats are multiples of 1/16 within ±2, which every type holds, so ties and zeros are common.
+
+    A few are replaced by each of the numbers named in `among`, such as "nan -inf".
+    """
     generator, kind = torch.Generator().manual_seed(seed), getattr(torch, dtype)
     if below is not None or kind in (torch.bool, torch.uint8):
         values = torch.randint(below or (2 if kind is torch.bool else 20), shape, generator=generator)
     elif kind.is_floating_point:
         values = torch.randint(-32, 33, shape, generator=generator) / 16
+        for name in among.split():
+            values[torch.rand(shape, generator=generator) < 0.4 / math.sqrt(values.numel() + 1)] = float(name)
     else:
         values = torch.randint(-9, 10, shape, generator=generator)
     return torch.empty_permuted(shape, order or [*range(len(shape))], dtype=kind).copy_(values)
@@ -119,5 +136,6 @@ def _disturb(value: torch.Tensor, noise: torch.Generator) -> None:
     unit = {torch.float64: 1e-14, torch.float32: 2e-6}.get(value.dtype, torch.finfo(value.dtype).eps)
     wide = value.double()
     # The floor is for a result that cancels to nearly nothing, whose error is that of its terms.
-    scale = wide.abs() + wide.square().mean().sqrt() + 0.02
+    size = wide.nan_to_num(0, 0, 0).abs()
+    scale = size + size.square().mean().sqrt() + 0.02
     value.copy_(wide + unit * scale * torch.randn(value.shape, generator=noise, dtype=torch.float64).to(value.device))

@@ -202,7 +202,7 @@ def select(d: Draft) -> None:
 @step(3)
 def cast(d: Draft) -> None:
     x = d.pick()
-    to = d.one_of(*d.floats, *d.floats, *("bool", *INTEGERS) * d.is_exact(x))
+    to = d.one_of(*d.floats, *d.floats, *("bool", *INTEGERS * x.is_finite) * d.is_exact(x))
     # A float outside an integer type's range converts to no particular value.
     bounded = f"{x}.clamp({0 if to == 'uint8' else -100}, 100)" if x.dtype in FLOATS and to in INTEGERS else x
     d.add(f"{bounded}.to(torch.{to})", to in FLOATS and not d.is_exact(x))
@@ -303,6 +303,8 @@ def convolve(d: Draft) -> None:
     groups = d.one_of(1, 1, 1, channels, d.rng.choice([k for k in range(1, min(channels, 9) + 1) if channels % k == 0]))
     filters = groups * (min(d.size(), 130) if groups == 1 else d.one_of(1, 1, 2, 3))
     square = d.chance(0.6)
+    # These multiply by zeros that eager leaves out, as the migration page says.
+    d.require(not d.special or (groups == 1 and not transposed))
 
     def each(*options: int) -> list[int]:
         return [d.one_of(*options)] * space if square else [d.one_of(*options) for _ in range(space)]
@@ -334,6 +336,7 @@ def resample(d: Draft) -> None:
 def attend(d: Draft) -> None:
     q = d.floating(2, 4)
     keys = q.dims[-2] if d.chance(0.5) else d.dim()
+    d.require(not d.special)  # PyTorch's own attention kernels disagree about what a NaN or an infinity spoils
     d.require(_static(d, q, -1) <= 130 and q.least(-2) < 600 and (not isinstance(keys, int) or keys < 600))
     k = d.like(q, q.dtype, False) if keys == q.dims[-2] else d.new([*q.dims[:-2], keys, q.dims[-1]], q.dtype)
     v = d.like(k, q.dtype, False) if d.chance(0.6) else d.new([*k.dims[:-1], min(d.size(), 130)], q.dtype)
@@ -435,3 +438,30 @@ def data_dependent(d: Draft) -> None:
         d.one_of(f"{x}[{x} > 0].sum()", f"({x} > 1).nonzero().sum(0)", f"{x}[{x}.flatten()[: {x.size(0)}] > 0].sum(0)"),
         True,
     )
+
+
+def _same_shape(d: Draft, x: Var, square: Var | None) -> str:
+    """The body of a branch or a loop: from `a` and `b`, and a matrix `w`, a new tensor that is like `x`."""
+    axis = d.axis(x)
+    forms = ["a + b", "torch.maximum(-a, b)", f"a.flip({axis}) - b", f"a.roll(1, {axis}) + 1", "torch.full_like(a, 2)"]
+    forms += [f"a - a.amax({axis}, keepdim=True)", f"a.cumsum({axis}, dtype=a.dtype).clamp(0, 9)"]
+    forms += [f"a.softmax({axis}) + b", "(a * b).tanh()"] * (x.dtype in FLOATS) + ["(a @ w).tanh()"] * 4 * bool(square)
+    return f"({d.one_of(*forms)}).contiguous()"
+
+
+@step(2.5)
+def control_flow(d: Draft) -> None:
+    x = d.pick(lambda x: x.dtype != "bool" and x.ndim and all(value.numel() for value in x.values))
+    other, width = d.like(x, x.dtype), x.dims[-1]
+    fits = x.dtype in FLOATS and isinstance(width, int) and width <= 130 and d.chance(0.4)
+    square = d.new([width, width], x.dtype) if fits else None
+    names, rest = ("a, b, w", f"{other}, {square}") if square else ("a, b", str(other))
+    if d.chance(0.5):
+        judge = d.pick(lambda y: d.is_exact(y) and y.dtype != "bool")
+        test = d.one_of(f"({judge} > 0).sum() % 2 == 0", f"({judge} > 1).any()")
+        branches = ", ".join(f"lambda {names}: ({_same_shape(d, x, square)},)" for _ in range(2))
+        d.add(f"cond({test}, {branches}, ({x}, {rest}))[0]", True)
+    else:
+        body = f"lambda i, {names}: (i - 1, {_same_shape(d, x, square)})"
+        start = f"{d.new([], 'int64', below=4)}, {x}.clone(memory_format=torch.contiguous_format)"
+        d.add(f"while_loop(lambda i, {names}: i > 0, {body}, ({start}), ({rest},))[1]", True)
