@@ -11,7 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+import truefuse
 from tests.cpu.harness import build, normal, run, trace
 from truefuse import ops
 from truefuse.engine import cpu
@@ -32,14 +34,14 @@ def reference(x):
 @pytest.fixture
 def engine(monkeypatch):
     """More threads than cores, so that some are always descheduled at an awkward moment."""
-    monkeypatch.setattr(cpu, "thread_count", lambda: 5)
+    monkeypatch.setattr(cpu, "thread_count", lambda wanted=0: 5)
     return build(*trace(model, [normal(700, 96)], [WEIGHT]))
 
 
 def test_any_number_of_threads_gives_the_same_bits(engine, monkeypatch):
     x = normal(700, 96)
     results = [run(engine, [x])[0] for _ in range(30)]
-    monkeypatch.setattr(cpu, "thread_count", lambda: 1)
+    monkeypatch.setattr(cpu, "thread_count", lambda wanted=0: 1)
     (alone,) = run(build(*trace(model, [x], [WEIGHT])), [x])
     np.testing.assert_allclose(alone, reference(x), rtol=2e-5)
     assert all(np.array_equal(result, alone) for result in results)
@@ -82,6 +84,25 @@ def test_thread_settings_and_affinity(own, openmp, wanted, monkeypatch):
     monkeypatch.setenv("TRUEFUSE_NUM_THREADS", own)
     monkeypatch.setenv("OMP_NUM_THREADS", openmp)
     assert cpu.thread_count() == wanted
+
+
+@pytest.mark.parametrize(("own", "wanted"), [("", [1, 4, 6, 2]), ("3", [3] * 4)])
+def test_a_compiled_module_follows_the_thread_setting_of_torch(own, wanted, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(6)))
+    monkeypatch.setenv("TRUEFUSE_NUM_THREADS", own)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    layer, x = torch.nn.Linear(96, 96).eval(), torch.from_numpy(normal(700, 96))
+    compiled, expected, before = truefuse.compile(layer, inputs=[x], verify=False), layer(x), torch.get_num_threads()
+    (runtime,) = (part.engine.executor.runtime for part in compiled.modules() if hasattr(part, "engine"))
+    teams, run_segment = [], runtime.run
+    runtime.run = lambda *arguments: (teams.append(arguments[-1]), run_segment(*arguments))
+    try:
+        for count in (1, 4, 9, 2):
+            torch.set_num_threads(count)
+            torch.testing.assert_close(compiled(x), expected)
+    finally:
+        torch.set_num_threads(before)
+    assert teams == wanted
 
 
 @pytest.mark.parametrize("setting", ["0", "-1", "two"])

@@ -169,7 +169,9 @@ class EngineCall(_Call):
         self.engine = engine
         self._ready: dict[tuple[Any, ...], _Ready] = {}
         self._stream: Callable[[], int] = (
-            functools.partial(torch._C._cuda_getCurrentRawStream, engine.device_index) if on_gpu else int
+            functools.partial(torch._C._cuda_getCurrentRawStream, engine.device_index)
+            if on_gpu
+            else torch.get_num_threads  # which a CPU engine takes in a stream's place
         )
         # These allocate on the current device, in a third of the time that `torch.empty_strided` takes.
         self._quick_empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{self.device.type}")

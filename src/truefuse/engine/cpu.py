@@ -2,6 +2,8 @@
 
 Module 0 is the thread pool, whose `tf_run` runs a whole segment. A kernel's first two scalars are the bytes of scratch
 memory that each thread needs and a rough count of its operations; the symbols that it uses follow.
+
+A CPU has no streams. In a stream's place, a call may give the number of threads that its framework is set to use.
 """
 
 from __future__ import annotations
@@ -45,14 +47,14 @@ _pools: dict[bytes, _Library] = {}
 """These stay loaded, because their sleeping threads run their code."""
 
 
-def thread_count() -> int:
-    """TRUEFUSE_NUM_THREADS, or else OMP_NUM_THREADS, but no more than the CPUs that this process may run on."""
+def thread_count(wanted: int = 0) -> int:
+    """TRUEFUSE_NUM_THREADS, `wanted` or OMP_NUM_THREADS, but no more than the CPUs that this process may run on."""
     allowed = min(len(os.sched_getaffinity(0)), MAX_THREADS)
     if own := os.environ.get("TRUEFUSE_NUM_THREADS", "").strip():
         if not own.isdecimal() or int(own) == 0:
             raise InputError(f"TRUEFUSE_NUM_THREADS must be a positive integer, not {own!r}")
         return min(int(own), allowed)
-    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    outermost = str(wanted) if wanted else os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(outermost), allowed) if outermost.isdecimal() and int(outermost) else allowed
 
 
@@ -68,7 +70,7 @@ class HostMemory:
 
 
 class CpuRuntime:
-    """A plan's code and weights in this process. The number of threads is fixed when it is made."""
+    """A plan's code and weights in this process. The environment is read when it is made."""
 
     def __init__(self, plan: Plan, weights: Sequence[np.ndarray], device_index: int = 0) -> None:
         if missing := sorted(set(plan.target.features) - host_features()):
@@ -77,6 +79,7 @@ class CpuRuntime:
                 "  fix: rebuild it on this machine with `truefuse convert old.engine -o new.engine`"
             )
         self.plan, self.threads = plan, thread_count()
+        self._fewest_threads, self._most_threads = thread_count(1), thread_count(MAX_THREADS)
         self._modules = [_load(module) for module in plan.modules]
         self.entries = [self._modules[kernel.module].address(kernel.entry) for kernel in plan.kernels]
         if plan.modules:
@@ -90,6 +93,9 @@ class CpuRuntime:
 
     def bind(self, segment: Segment, symbols: Mapping[Var, int]) -> BoundCpuSegment:
         return BoundCpuSegment(self, segment, symbols)
+
+    def team_size(self, wanted: int) -> int:
+        return min(max(wanted, self._fewest_threads), self._most_threads) if wanted else self.threads
 
     def allocate(self, size: int, stream: int) -> HostMemory:
         return HostMemory(size)
@@ -159,8 +165,7 @@ class BoundCpuSegment:
         # Each thread's scratch memory starts with a line that the pool uses. The caller's comes last, because it may
         # need more: it alone runs the launches that are not shared.
         self._scratch_step = -(CACHE_LINE + _aligned(shared_scratch))
-        self._scratch_start = slots[-1] - (runtime.threads - 1) * self._scratch_step
-        self._arena_size = self._scratch_start + CACHE_LINE + _aligned(scratch)
+        self._tensor_bytes, self._own_scratch = slots[-1], CACHE_LINE + _aligned(scratch)
         outputs = (sym.evaluate(sym.product(spec.shape), symbols) * spec.dtype.itemsize for spec in segment.outputs)
         self._large_outputs = [
             (i, size) for i, size in enumerate(outputs, len(segment.reads)) if size >= 2 * _HUGE_PAGE
@@ -170,14 +175,15 @@ class BoundCpuSegment:
         for position, size in self._large_outputs:
             _ask_for_huge_pages(pointers[position], size)
         if self._starts:
-            arena = self._runtime.take_arena(self._arena_size)
-            self._run(0, len(self._starts), self._bases(arena, pointers))
+            threads = self._runtime.team_size(stream)
+            arena = self._runtime.take_arena(self._scratch_start(threads) + self._own_scratch)
+            self._run(0, len(self._starts), self._bases(arena, pointers), threads)
             self._runtime.idle_arenas.append(arena)
 
     def step(self, pointers: tuple[int, ...], after: Callable[[int, Sequence[int]], None]) -> None:
         with self._borrowed(pointers) as bases:
             for position, places in enumerate(self._places):
-                self._run(position, 1, bases)
+                self._run(position, 1, bases, self._runtime.threads)
                 after(position, [bases[base] + offset for base, offset in places])
 
     def profile(self, pointers: tuple[int, ...], repeats: int) -> list[float]:
@@ -187,13 +193,13 @@ class BoundCpuSegment:
             for _ in range(repeats):
                 for position, taken in enumerate(seconds):
                     start = time.perf_counter()
-                    self._run(position, 1, bases)
+                    self._run(position, 1, bases, self._runtime.threads)
                     taken.append(time.perf_counter() - start)
         return [statistics.median(taken) for taken in seconds]
 
     @contextmanager
     def _borrowed(self, pointers: tuple[int, ...]) -> Iterator[ctypes.Array[ctypes.c_int64]]:
-        arena = self._runtime.take_arena(self._arena_size)
+        arena = self._runtime.take_arena(self._scratch_start(self._runtime.threads) + self._own_scratch)
         yield self._bases(arena, pointers)
         self._runtime.idle_arenas.append(arena)
 
@@ -201,9 +207,13 @@ class BoundCpuSegment:
         status = ctypes.addressof(self._runtime.status.word)
         return (ctypes.c_int64 * (_FIRST_TENSOR + len(pointers)))(0, arena.pointer, status, *pointers)
 
-    def _run(self, first: int, count: int, bases: ctypes.Array[ctypes.c_int64]) -> None:
-        launches, scratch = ctypes.addressof(self._table) + self._starts[first], bases[_ARENA] + self._scratch_start
-        self._runtime.run(launches, count, bases, scratch, self._scratch_step, self._runtime.threads)
+    def _scratch_start(self, threads: int) -> int:
+        return self._tensor_bytes - (threads - 1) * self._scratch_step
+
+    def _run(self, first: int, count: int, bases: ctypes.Array[ctypes.c_int64], threads: int) -> None:
+        launches = ctypes.addressof(self._table) + self._starts[first]
+        scratch = bases[_ARENA] + self._scratch_start(threads)
+        self._runtime.run(launches, count, bases, scratch, self._scratch_step, threads)
 
 
 class _Status(threading.local):
