@@ -58,12 +58,13 @@ class InterpretedRuntime:
             return int(sym.evaluate(x, symbols))
 
         def run(pointers, stream):
-            slots = [np.full(size(x), 0xFF, np.uint8) for x in segment.slots]
+            starts = np.cumsum([0, *(-(-size(x) // 16) * 16 for x in segment.slots)]).tolist()
+            arena = np.full(starts[-1], 0xFF, np.uint8)
             tables = {
                 Space.INPUT: pointers,
                 Space.OUTPUT: pointers[len(segment.reads) :],
                 Space.WEIGHT: [x.ctypes.data for x in self.weights],
-                Space.SLOT: [x.ctypes.data for x in slots],
+                Space.SLOT: [arena.ctypes.data + start for start in starts],
                 Space.STATUS: [self.status.ctypes.data],
             }
             zeroed = [np.zeros(size(x), np.uint8) for x in segment.zeroed]
@@ -74,7 +75,9 @@ class InterpretedRuntime:
                     lengths = [size(x.size) * x.dtype.itemsize for x in buffers]
                     arrays = [_at(tables[ref.space][ref.index], n) for ref, n in zip(launch.args, lengths)]
                     job = (code.source, code.entry, arrays, [size(x) for x in code.scalars])
-                    for array, result in zip(arrays, _interpreter().submit(_launch, *job).result()):
+                    results = _interpreter().submit(_launch, *job).result()
+                    # A result may lie over an operand, whose unchanged copy must not be put back.
+                    for array, result in [pair for pair in zip(arrays, results) if not np.array_equal(*pair)]:
                         array[...] = result
             assert not any(x.any() for x in zeroed), "a kernel left its counters set"
 

@@ -72,6 +72,14 @@ def convolution(m):
 
 
 @program
+def residuals(m):
+    x = m.conv(m.input(F16, 2, 64, 7, 6), 64, 1)
+    for taps in (1, 3):
+        x = x + m.conv(m.conv(x, 64, 1), 64, taps)
+    return [m.conv(x + m.conv(x, 64, 1), 16, 1)]
+
+
+@program
 def odd_convolutions(m):
     stem = m.conv(m.input(F16, sym.symbol("batch", 1, 8, 2), 3, 13, 11), 18, 7, stride=2)
     joined = m.conv(ops.concat([stem, ops.narrow(stem, 1, 0, 3)], 1), 32, 3, dilation=2)

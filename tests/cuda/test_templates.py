@@ -42,6 +42,7 @@ CASES += [
     ("linear", exactly(64, 48, 64, 4, 3, split=2)),
     ("linear", exactly(64, 48, 64, 4, 3, tma=True, resident=1, tma_out=True)),
 ]
+CASES += [("residuals", METHODS["split"])]
 CASES += [(name, METHODS["last"]) for name in ("odd_convolutions", "rows")]
 
 
@@ -64,6 +65,12 @@ def test_compiles_without_a_gpu(arch, name):
     assert all(
         code.overlaps == ("gdc_wait()" in code.source) == (arch not in ("sm_80", "sm_89")) for code in plan.kernels
     )
+
+
+def test_a_sum_is_written_over_its_residual_unless_the_product_reads_that_too():
+    (segment,) = lower(traced("residuals")[0], InterpretedBackend(), Options()).plan.program.steps
+    in_place = [len(set(launch.args)) < len(launch.args) for launch in segment.launches]
+    assert in_place == [False, False, False, True, False, True, False, False]
 
 
 @pytest.mark.gpu

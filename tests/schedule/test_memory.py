@@ -5,24 +5,38 @@ import random
 
 import pytest
 
+from truefuse import ops
 from truefuse.engine.plan import Space
-from truefuse.ir import DType
-from truefuse.schedule.memory import Access, plan_memory
+from truefuse.ir import DType, sym
+from truefuse.schedule.memory import plan_memory
+from truefuse.schedule.ordering import Access
 from truefuse.schedule.task import Buffer
+
+N, M = sym.symbol("n", 0, hint=3), sym.symbol("m", 1, hint=40)
+
+
+def temporary(size):
+    return Buffer(Space.SLOT, DType.U8, size, ops.zeros((size,), DType.U8))
+
+
+def launch(*buffers, expendable=()):
+    return Access(buffers, frozenset(buffers[-1:]), expendable)
 
 
 def random_launches(seed):
     draw, buffers, launches = random.Random(seed), [], []
-    for _ in range(25):
-        read = draw.sample(buffers[-5:], min(len(buffers), draw.randint(0, 2)))
-        buffers.append(Buffer(Space.SLOT, DType.F32, draw.randint(1, 50)))
-        launches.append(Access([*read, buffers[-1]], frozenset(buffers[-1:])))
+    units = [1, N, N * M, M * M + 1, sym.ceildiv(M, 7)][: 1 + seed % 5]
+    for _ in range(40):
+        read = draw.sample(buffers[-6:], min(len(buffers), draw.randint(0, 2)))
+        size = read[0].size if read and draw.random() < 0.3 else draw.randint(1, 3000) * draw.choice(units)
+        buffers.append(temporary(size))
+        launches.append(launch(*read, buffers[-1], expendable=read[:1]))
     return launches
 
 
 @pytest.mark.parametrize("concurrent", [False, True])
 @pytest.mark.parametrize("seed", range(20))
-def test_buffers_share_a_slot_only_if_one_is_finished_before_the_other_begins(seed, concurrent):
+def test_buffers_overlap_only_if_one_is_finished_before_the_other_begins(seed, concurrent):
     launches = random_launches(seed)
     plan = plan_memory(launches, concurrent)
     earlier = []
@@ -30,15 +44,30 @@ def test_buffers_share_a_slot_only_if_one_is_finished_before_the_other_begins(se
         earlier.append(set(after).union(*(earlier[i] for i in after)))
     users = {buffer: [i for i, x in enumerate(launches) if buffer in x.buffers] for buffer in plan.slot_of}
     assert all(writer in earlier[reader] for writer, *readers in users.values() for reader in readers)
-    for first, second in itertools.combinations(users, 2):
-        if plan.slot_of[first] == plan.slot_of[second]:
-            assert set(users[first]) <= earlier[users[second][0]]
-    assert all(plan.slots[slot] >= 4 * buffer.size for buffer, slot in plan.slot_of.items())
+    for sizes in ({N: 3, M: 40}, {N: 0, M: 1}, {N: 1000, M: 2}, {N: 1, M: 999}):
+        starts = [0, *itertools.accumulate(sym.evaluate(size, sizes) for size in plan.slots)]
+        spans = {x: (starts[slot], starts[slot] + sym.evaluate(x.size, sizes)) for x, slot in plan.slot_of.items()}
+        assert max(end for _, end in spans.values()) <= starts[-1]
+        for first, second in itertools.combinations(users, 2):
+            if max(spans[first][0], spans[second][0]) < min(spans[first][1], spans[second][1]):
+                writer = users[second][0]
+                in_place = first in launches[writer].expendable and spans[first] == spans[second]
+                assert set(users[first]) - ({writer} if in_place else set()) <= earlier[writer]
 
 
-def test_a_chain_needs_two_slots_and_branches_stay_independent():
-    a, b, c, d = (Buffer(Space.SLOT, DType.U8, 8) for _ in range(4))
-    chain = [Access([a], frozenset([a])), *(Access([x, y], frozenset([y])) for x, y in [(a, b), (b, c), (c, d)])]
-    assert plan_memory(chain, concurrent=True).slots == (8, 8)
-    fork = [chain[0], chain[1], Access([a, c], frozenset([c])), Access([b, c, d], frozenset([d]))]
-    assert plan_memory(fork, concurrent=True).after == ((), (0,), (0,), (1, 2))
+def test_small_buffers_share_the_room_of_a_large_one():
+    large, a, b, c = map(temporary, (4096, 1024, 1024, 1024))
+    assert sum(plan_memory([launch(large), launch(large, a), launch(a, b), launch(a, b, c)], True).slots) == 5120
+
+
+def test_branches_stay_independent_where_there_is_room():
+    large, root, a, a2, b, b2, end = map(temporary, (4096, *[256] * 6))
+    fork = [launch(large), launch(large, root), launch(root, a), launch(a, a2), launch(root, b), launch(b, b2)]
+    plan = plan_memory([*fork, launch(a2, b2, end)], concurrent=True)
+    assert plan.after == ((), (0,), (1,), (2,), (1,), (4,), (3, 5)) and sum(plan.slots) == 4096 + 256
+
+
+def test_a_result_replaces_an_operand_only_at_its_last_use():
+    a, b, c = map(temporary, [512] * 3)
+    plan = plan_memory([launch(a), launch(a, b, expendable=[a]), launch(a, b, c, expendable=[a])], concurrent=True)
+    assert plan.slot_of[a] == plan.slot_of[c] != plan.slot_of[b]

@@ -38,11 +38,16 @@ class Options:
 
 @dataclass(frozen=True)
 class Call:
-    """One launch of `Generated.kernels[kernel]`. It writes the buffers in `written` and only reads the others."""
+    """One launch of `Generated.kernels[kernel]`. It writes the buffers in `written` and only reads the others.
+
+    Its result may be given the memory of one of the `expendable` buffers, each element of which it reads just before it
+    writes the element at the same offset.
+    """
 
     kernel: int
     buffers: tuple[Buffer, ...]
     written: frozenset[Buffer]
+    expendable: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True)

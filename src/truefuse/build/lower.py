@@ -16,7 +16,8 @@ from truefuse.ir.interpreter import failure_message
 from truefuse.passes.pipeline import optimize
 from truefuse.schedule.body import deep_recursion
 from truefuse.schedule.constants import known_values
-from truefuse.schedule.memory import Access, plan_memory
+from truefuse.schedule.memory import plan_memory
+from truefuse.schedule.ordering import Access
 from truefuse.schedule.scheduler import layout_of, schedule, with_copies
 from truefuse.schedule.segments import Stretch, cut
 from truefuse.schedule.task import Buffer, Task
@@ -139,7 +140,7 @@ class _Builder:
 
     def _segment(self, graph: Graph, reads: tuple[int, ...], tasks: Sequence[Task]) -> p.Step:
         calls = [(task, call) for task in tasks for call in self.calls[task]]
-        memory = plan_memory([Access(call.buffers, call.written) for _, call in calls], self.concurrent)
+        memory = plan_memory([Access(x.buffers, x.written, x.expendable) for _, x in calls], self.concurrent)
         zeroed: dict[Buffer, int] = {}
 
         def ref(buffer: Buffer) -> p.Ref:

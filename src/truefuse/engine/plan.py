@@ -102,7 +102,10 @@ class Launch:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Kernels that run without the host. `slots` and `zeroed` are sizes in bytes."""
+    """Kernels that run without the host. `slots` and `zeroed` are sizes in bytes.
+
+    The slots lie end to end, each aligned, and a buffer may run on from its own over the next ones.
+    """
 
     reads: tuple[int, ...]
     outputs: tuple[TensorSpec, ...]

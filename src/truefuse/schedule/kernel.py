@@ -51,7 +51,7 @@ class Store:
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
-    """No argument is both loaded and stored to, and different arguments do not overlap."""
+    """No argument is both loaded and stored to, and arguments overlap only where the back end allows it."""
 
     args: tuple[Arg, ...]
     stores: tuple[Store, ...]

@@ -1,86 +1,130 @@
-"""Orders a segment's launches by what they read and write, and packs its temporary buffers into slots."""
+"""Gives a segment's temporary buffers their places in the arena."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
 
 from truefuse.engine.plan import Space
-from truefuse.ir import Op, Size, sym
+from truefuse.ir import Size, sym
+from truefuse.schedule.ordering import Access, order
 from truefuse.schedule.task import Buffer
 
-
-@dataclass(frozen=True)
-class Access:
-    """What one launch touches."""
-
-    buffers: Sequence[Buffer]
-    written: frozenset[Buffer]
+_GRAIN = 256
+_MARGINS = (32, 8, 2, 0)
+"""How many launches apart two buffers are kept, where sharing their memory would make one branch wait for another."""
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """`after` has the launches that each launch directly follows, and `slots` the size in bytes of each slot."""
+    """`after` has the launches that each launch directly follows.
+
+    The arena is `slots`, which are sizes in bytes, end to end. A buffer begins at its slot and may run on over the next.
+    """
 
     after: tuple[tuple[int, ...], ...]
     slots: tuple[Size, ...]
     slot_of: dict[Buffer, int]
 
 
+@dataclass(eq=False)
+class _Tenant:
+    """A buffer, and then each that is written over it. `users` and `waits_for` are sets of launches, as bit masks."""
+
+    size: Size
+    first: int
+    last: int = 0
+    users: int = 0
+    waits_for: int = -1
+    buffers: list[Buffer] = field(default_factory=list)
+    near: list[tuple[int, _Tenant]] = field(default_factory=list)
+    """The tenants that it should not share with, and how many launches part them; none if the two live at once."""
+
+    @functools.cached_property
+    def room(self) -> int:
+        return max(sym.ceildiv(sym.hint(self.size), _GRAIN), 1) * _GRAIN
+
+
 def plan_memory(launches: Sequence[Access], concurrent: bool) -> MemoryPlan:
-    """A slot is used again only by launches that must wait for all its earlier users anyway.
+    """The arena is as small as running in turn allows, and its spare room keeps branches free to run side by side."""
+    tenants = _tenants(launches, order(launches, concurrent, {}).ancestors)
+    starts = _place(tenants, (0,), 0)
+    if concurrent:
+        least = _end(starts)
+        tried = (_place(tenants, _MARGINS[skipped:], least) for skipped in range(len(_MARGINS)))
+        starts = next(found for found in tried if _end(found) <= least)
+    cuts = sorted({at for tenant, start in starts.items() for at in (start, start + tenant.room)})
+    number = {at: slot for slot, at in enumerate(cuts)}
+    spans = {tenant: range(number[starts[tenant]], number[starts[tenant] + tenant.room]) for tenant in tenants}
+    holders: dict[int, Buffer] = {}
+    replaces: dict[Buffer, set[Buffer]] = {}
+    for tenant, span in spans.items():
+        for buffer in tenant.buffers:
+            replaces[buffer] = {holders[slot] for slot in span if slot in holders}
+            holders.update(dict.fromkeys(span, buffer))
+    slot_of = {buffer: span.start for tenant, span in spans.items() for buffer in tenant.buffers}
+    return MemoryPlan(order(launches, concurrent, replaces).after, _slot_sizes(cuts, spans), slot_of)
 
-    So sharing adds no ordering, and branches stay free to run side by side. Sets of launches are bit masks.
-    """
-    after, ancestors = _dependencies(launches, concurrent)
-    users: dict[Buffer, int] = defaultdict(int)
-    finished: dict[Buffer, int] = {}
+
+def _tenants(launches: Sequence[Access], ancestors: Sequence[int]) -> list[_Tenant]:
+    """In the order in which they begin."""
+    last_use = {buffer: position for position, launch in enumerate(launches) for buffer in launch.buffers}
+    tenant_of: dict[Buffer, _Tenant] = {}
     for position, launch in enumerate(launches):
-        for buffer in launch.buffers:
-            if buffer.space is Space.SLOT:
-                users[buffer] |= 1 << position
-                finished[buffer] = finished.get(buffer, -1) & ancestors[position]
-    sizes: list[Size] = []
-    typical: list[int] = []
-    tenants: list[int] = []
-    slot_of = {}
-    for buffer, before in finished.items():
-        size = buffer.size * buffer.dtype.itemsize
-        wanted = sym.hint(size)
-        free = [slot for slot, tenant in enumerate(tenants) if not tenant & ~before]
-        if not free:
-            free, sizes, typical, tenants = [len(sizes)], [*sizes, 0], [*typical, 0], [*tenants, 0]
-        slot_of[buffer] = slot = min(free, key=lambda slot: (typical[slot] < wanted, abs(typical[slot] - wanted)))
-        if not _covers(sizes[slot], size):
-            sizes[slot] = sym.maximum(sizes[slot], size)
-        typical[slot], tenants[slot] = max(typical[slot], wanted), users[buffer]
-    return MemoryPlan(tuple(after), tuple(sizes), slot_of)
+        for buffer in (buffer for buffer in launch.buffers if buffer.space is Space.SLOT):
+            if buffer not in tenant_of:
+                spent = (x for x in launch.expendable if x in tenant_of and last_use[x] == position)
+                size = buffer.size * buffer.dtype.itemsize
+                heirs = (tenant_of[x] for x in spent if buffer.value is not None and tenant_of[x].size == size)
+                tenant_of[buffer] = next(heirs, None) or _Tenant(size, position)
+                tenant_of[buffer].buffers.append(buffer)
+            tenant = tenant_of[buffer]
+            tenant.last, tenant.users = position, tenant.users | 1 << position
+            tenant.waits_for &= ancestors[position]
+    tenants, recent = list(dict.fromkeys(tenant_of.values())), list[_Tenant]()
+    for tenant in tenants:
+        recent = [earlier for earlier in recent if tenant.first - earlier.last <= _MARGINS[0]]
+        for earlier in recent:
+            if (gap := tenant.first - earlier.last) <= 0 or earlier.users & ~tenant.waits_for:
+                tenant.near.append((gap, earlier))
+                earlier.near.append((gap, tenant))
+        recent.append(tenant)
+    return tenants
 
 
-def _covers(slot: Size, size: Size) -> bool:
-    return slot == size or (isinstance(slot, sym.Max) and any(_covers(side, size) for side in slot.operands))
+def _place(tenants: Iterable[_Tenant], margins: Sequence[int], limit: int) -> dict[_Tenant, int]:
+    """The largest first, each as low as it fits, with the widest of `margins` that keeps it under `limit`."""
+    starts: dict[_Tenant, int] = {}
+    for tenant in sorted(tenants, key=lambda tenant: -tenant.room):
+        taken = sorted((starts[other], other.room, gap) for gap, other in tenant.near if other in starts)
+        for margin in margins:
+            start = 0
+            for begin, room, gap in taken:
+                if gap <= margin and begin < start + tenant.room:
+                    start = max(start, begin + room)
+            if start + tenant.room <= limit:
+                break
+        starts[tenant] = start
+    return starts
 
 
-def _dependencies(launches: Sequence[Access], concurrent: bool) -> tuple[list[tuple[int, ...]], list[int]]:
-    writers: dict[Buffer, list[int]] = defaultdict(list)
-    readers: dict[Buffer, list[int]] = defaultdict(list)
-    after: list[tuple[int, ...]] = []
-    ancestors: list[int] = []
-    for position, launch in enumerate(launches):
-        needed = set() if concurrent or not position else {position - 1}
-        for buffer in launch.buffers:
-            # The parts of a concatenation do not overlap, so their writers need no order.
-            in_parts = buffer.space is Space.STATUS or (buffer.value is not None and buffer.value.node.op is Op.CONCAT)
-            if buffer not in launch.written or not in_parts:
-                needed.update(writers[buffer])
-            if buffer in launch.written:
-                needed.update(readers[buffer])
-        for buffer in launch.buffers:
-            (writers if buffer in launch.written else readers)[buffer].append(position)
-        implied = 0
-        for earlier in needed:
-            implied |= ancestors[earlier]
-        after.append(tuple(sorted(earlier for earlier in needed if not implied >> earlier & 1)))
-        ancestors.append(implied | sum(1 << earlier for earlier in needed))
-    return after, ancestors
+def _end(starts: Mapping[_Tenant, int]) -> int:
+    return max((start + tenant.room for tenant, start in starts.items()), default=0)
+
+
+def _slot_sizes(cuts: Sequence[int], spans: Mapping[_Tenant, range]) -> tuple[Size, ...]:
+    """Places are chosen at the typical sizes. At any others, each slot still holds its share of each of its tenants."""
+    shares: list[dict[Size, Fraction]] = [{} for _ in cuts[1:]]
+    for size, room, span in {(tenant.size, tenant.room, span): None for tenant, span in spans.items()}:
+        factor = sym.divisor(size) or 1
+        unit, share = size // factor, Fraction(factor, room)
+        for slot in span:
+            shares[slot][unit] = max(shares[slot].get(unit, share), share)
+    sizes = []
+    for (start, end), wanted in zip(itertools.pairwise(cuts), shares):
+        parts = ((unit, share * (end - start)) for unit, share in wanted.items())
+        sizes.append(functools.reduce(sym.maximum, (sym.ceildiv(x * n.numerator, n.denominator) for x, n in parts), 0))
+    return tuple(sizes)

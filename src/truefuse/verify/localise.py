@@ -263,6 +263,7 @@ def _overwriter(stretch: Stretch, value: Value) -> Launch | None:
             made = min((touch.position for touch in writes if touch.buffer is read.buffer), default=0)
             for other in writes:
                 overlaps = other.start < read.stop and read.start < other.stop
-                if overlaps and other.buffer is not read.buffer and other.position >= made:
+                in_place = (other.position, other.start, other.stop) == (read.position, read.start, read.stop)
+                if overlaps and not in_place and other.buffer is not read.buffer and other.position >= made:
                     return stretch.segment.launches[other.position]
     return None

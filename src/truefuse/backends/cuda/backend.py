@@ -26,7 +26,7 @@ from truefuse.engine.plan import KernelCode, Target
 from truefuse.engine.store import content_key
 from truefuse.errors import BuildError
 from truefuse.ir import Graph, sym
-from truefuse.schedule.body import Load
+from truefuse.schedule.body import Arg, Load, walk
 from truefuse.schedule.kernel import Attention, Contraction, Kernel, Loops, Ordered, extent, typical_step
 from truefuse.schedule.loops import normalized
 from truefuse.schedule.task import Buffer, Task
@@ -156,8 +156,21 @@ def _shares_its_sum(kernel: Contraction) -> bool:
 def _calls(task: Task, position: int, rendered: Rendered) -> tuple[Call, ...]:
     scratch = tuple(Buffer(x.space, x.dtype, x.size) for x in rendered.scratch)
     written = frozenset(task.buffers[store.arg.position] for store in task.kernel.stores).union(scratch)
-    effects = [frozenset(scratch)] * (rendered.before is not None) + [written]
-    return tuple(Call(position + i, task.buffers + scratch, effect) for i, effect in enumerate(effects))
+    first = [Call(position, task.buffers + scratch, frozenset(scratch))] * (rendered.before is not None)
+    residuals = tuple(task.buffers[arg.position] for arg in _residuals(task.kernel))
+    return (*first, Call(position + len(first), task.buffers + scratch, written, residuals))
+
+
+def _residuals(kernel: Kernel) -> list[Arg]:
+    """The arguments that only the epilogue of a contraction reads, and only where it stores.
+
+    With a second store, Triton could load such an element again in another thread, after the first had written it.
+    """
+    if not isinstance(kernel, Contraction) or len(kernel.stores) != 1 or not tiling.suits_tensor_cores(kernel):
+        return []
+    store, streamed = kernel.stores[0], set(walk(kernel.a, kernel.b))
+    elsewhere = {x.arg for x in kernel.nodes if isinstance(x, Load) and (x.offset != store.offset or x in streamed)}
+    return [x for x in kernel.args if x.dtype is store.arg.dtype and x != store.arg and x not in elsewhere]
 
 
 def _heading(tasks: Sequence[Task]) -> str:
