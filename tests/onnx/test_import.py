@@ -10,6 +10,7 @@ import truefuse.onnx
 from tests.onnx.helpers import assert_imports_right, interpreted, normal, parse
 from truefuse.frontends.onnx import import_model
 from truefuse.ir import Op
+from truefuse.passes.pipeline import optimize
 
 
 def primitives(model):
@@ -276,3 +277,21 @@ def test_invalid_integers_fail_the_call(node, values, message):
     model = parse(f"g (int64[3] x, int64[1] i) => (int64[] y) {{ y = {node}(x, i) }}")
     with pytest.raises(truefuse.InputError, match=message):
         interpreted(model, ints(x=[1, 2, 3], i=values))
+
+
+@pytest.mark.parametrize("boolean", [True, False])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_stored_causal_mask_is_recognised(boolean, offset):
+    seen = np.tri(24, k=offset, dtype=bool)
+    text = f"""g (float[2,24,8] q, float[2,8,24] k, float[2,24,8] v) => (float[2,24,8] y) {{
+        bias = {"Where(mask, zero, hidden)" if boolean else "Identity(mask)"}
+        scores = MatMul(q, k)
+        masked = Add(scores, bias)
+        weights = Softmax(masked)
+        y = MatMul(weights, v)
+    }}"""
+    zero, hidden = np.float32(0), np.float32(-np.inf)
+    model = parse(text, mask=seen if boolean else np.where(seen, zero, hidden), zero=zero, hidden=hidden)
+    graph = optimize(import_model(truefuse.onnx.load(model)).graph, lambda graph: graph, 1)
+    assert [node["causal"] for node in graph.nodes if node.op is Op.ATTENTION] == [offset == 0]
+    assert_imports_right(model, {"q": normal(2, 24, 8), "k": normal(2, 8, 24), "v": normal(2, 24, 8, seed=1)})

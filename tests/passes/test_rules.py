@@ -126,3 +126,20 @@ def test_a_slice_of_one_part_skips_the_concatenation(start, concats):
         return [ops.narrow(ops.transpose(ops.concat([m.input(F32, 2, 3), m.input(F32, 2, 4)], 1)), 0, start, 3)]
 
     assert len(optimized(build, Op.CONCAT)) == concats
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "widened", "found"),
+    [((F16, F16), "qk", [F16]), ((F16, F16), "v", [F32]), ((F32, F16), "", [])],
+    ids=["queries and keys widened", "values widened", "queries that would lose digits"],
+)
+def test_attention_in_two_dtypes_is_recognised_if_nothing_is_lost(dtypes, widened, found):
+    with Tracer() as tracer:
+        m = Maker(tracer)
+        q, k, v = (m.input(dtype, 2, 6, 8) for dtype in (dtypes[0], *dtypes))
+        q, k, v = (ops.cast(x, F32) if name in widened else x for name, x in zip("qkv", (q, k, v)))
+        weights = ops.softmax(ops.cast(ops.matmul(q * 0.5, ops.swapaxes(k, -1, -2)), F32))
+        graph = tracer.finish([ops.matmul(ops.cast(weights, v.dtype), v)])
+    result = optimize(graph, lambda graph: graph, 1)
+    assert [node.output.dtype for node in result.nodes if node.op is Op.ATTENTION] == found
+    np.testing.assert_allclose(*(interpret(each, m.inputs)[0] for each in (result, graph)), atol=4e-3)

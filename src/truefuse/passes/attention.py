@@ -39,11 +39,15 @@ def recognize_attention(node: Node, facts: Facts) -> Value | None:
     if not (is_fn(shifted, "sub") and _is_row_reduction(shifted.node.inputs[1], shifted.node.inputs[0], "max")):
         return None
     scores = _parse_scores(shifted.node.inputs[0], facts)
-    if scores is None or not facts.is_private(weights, 1 + 3 * zeroed) or scores.q.dtype is not v.dtype:
+    if scores is None or not facts.is_private(weights, 1 + 3 * zeroed):
         return None
     if not all(isinstance(width, int) and width <= WIDEST_HEAD for width in (scores.q.shape[-1], v.shape[-1])):
         return None
-    (q, q_scale), (keys, k_scale) = _unscaled(scores.q), _unscaled(scores.keys)
+    (q, q_scale), (keys, k_scale) = (_unscaled(x, v.dtype) for x in (scores.q, scores.keys))
+    held_q, held_keys = _exactly_as(q, v.dtype), _exactly_as(keys, v.dtype)
+    if held_q is None or held_keys is None:
+        return None
+    q, keys = held_q, held_keys
 
     def batched(x: Value) -> Value:
         return primitives.reshape(x, (*v.shape[:-2], *x.shape[-2:]))
@@ -148,15 +152,30 @@ def _parse_scores(x: Value, facts: Facts, depth: int = 8) -> _Scores | None:
     return None
 
 
-def _unscaled(x: Value, dtype: DType | None = None) -> tuple[Value, float]:
+def _exactly_as(x: Value, dtype: DType) -> Value | None:
+    """`x` in `dtype`, if that loses nothing: models widen the queries and keys alone, and exporters the values."""
+    node = x.node
+    if x.dtype is dtype or (x.dtype.is_float and x.dtype.wide is dtype):
+        return ops.cast(x, dtype)
+    if is_fn(x, "cast") and node.inputs[0].dtype is dtype and dtype.wide is x.dtype:
+        return node.inputs[0]
+    inner = _exactly_as(node.inputs[0], dtype) if node.op in (Op.RESHAPE, Op.TRANSPOSE) else None
+    if inner is None:
+        return None
+    return ops.reshape(inner, x.shape) if node.op is Op.RESHAPE else ops.transpose(inner, node["perm"])
+
+
+def _unscaled(x: Value, dtype: DType) -> tuple[Value, float]:
     """`x` without a positive constant factor, looked for through views and casts, and that factor."""
-    node, dtype = x.node, dtype or x.dtype
+    node = x.node
     if node.op in (Op.RESHAPE, Op.TRANSPOSE) or (is_fn(x, "cast") and node.inputs[0].dtype.is_float):
         inner, factor = _unscaled(node.inputs[0], dtype)
         return (x if inner is node.inputs[0] else node.clone([inner]).output), factor
     for inner, other in (node.inputs, node.inputs[::-1]) if is_fn(x, "mul") else ():
         # Scaling first may be what keeps a wide value inside the range of a narrow type.
-        fits = inner.dtype is dtype or (is_fn(inner, "cast") and inner.node.inputs[0].dtype is dtype)
+        fits = dtype in (inner.dtype, inner.dtype.wide) or (
+            is_fn(inner, "cast") and inner.node.inputs[0].dtype is dtype
+        )
         if fits and 0 < (factor := number(other) or 0) < math.inf:
             return inner, float(factor)
     return x, 1.0

@@ -27,6 +27,7 @@ from truefuse.ir.graph import current_tracer
 _LITERAL_FLOATS = 16
 """Stored floats up to this count are scalars, scales or the like. Longer tensors are weights."""
 _LITERAL_INDICES = 1 << 16
+_LITERAL_MASK = 1 << 22
 _TYPICAL_SIZE = 128
 """What kernels are tuned for where a size depends on the data."""
 _MALFORMED = (Error, ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError, StopIteration)
@@ -83,11 +84,11 @@ class Importer:
         self._depth = self._converted = 0
 
     def literal(self, array: np.ndarray, name: str) -> Value | Narrow:
-        """A stored tensor: part of the program if it is small, and otherwise a weight."""
+        """A stored tensor: part of the program if it is small or a mask, and otherwise a weight."""
         element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
         dtype = holder(element_type)
         array = array.astype(dtype.numpy, copy=False)
-        if array.size <= (_LITERAL_INDICES if dtype in (DType.I32, DType.I64) else _LITERAL_FLOATS):
+        if array.size <= (_LITERAL_INDICES if dtype in (DType.I32, DType.I64) else _LITERAL_FLOATS) or _is_mask(array):
             value = ops.constant(array, dtype)
         else:
             while name in self.parameters:
@@ -307,6 +308,18 @@ class Importer:
             size, allowed = sym.hint(result.size) * result.dtype.itemsize, max(limits.FOLDED_BYTES, 8 * weights)
             limits.require_within(size, allowed, "a computed constant with a size in bytes")
         return result
+
+
+def _is_mask(array: np.ndarray) -> bool:
+    """Exporters store the attention masks that they folded, and a causal one saves work only if its values are seen."""
+    if array.ndim < 2 or min(array.shape[-2:]) < 2 or not 0 < array.size <= _LITERAL_MASK:
+        return False
+    if array.dtype == np.bool_:
+        return True
+    seen, hidden = array.flat[0], array.flat[1]
+    if seen == hidden or array.flat[array.shape[-1]] != seen:
+        return False
+    return bool((array == np.where(np.tri(*array.shape[-2:], dtype=np.bool_), seen, hidden)).all())
 
 
 def check_shape(shape: Sequence[Size]) -> None:
