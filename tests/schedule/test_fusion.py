@@ -94,3 +94,16 @@ def test_a_very_long_chain_is_cut_into_kernels_of_bounded_size():
         return [x]
 
     assert max(len(task.kernel.nodes) for task in tasks(build)) < 1000
+
+
+def test_a_table_that_is_cheap_to_spread_is_stored_small_unless_a_matmul_reads_it():
+    def weight_sizes(use):
+        def build(m):
+            table = ops.widen(m.weight(F16, 256, 1) * m.weight(F16, 1, 256))
+            return [use(m.input(F32, 256, 256), table)]
+
+        (task,) = tasks(build)
+        return [buffer.size for buffer in task.buffers if buffer.space is Space.WEIGHT]
+
+    assert weight_sizes(lambda x, table: x + table) == [256, 256]
+    assert weight_sizes(lambda x, table: x + ops.sin(table)) == weight_sizes(ops.matmul) == [256 * 256]

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from truefuse.ir import Graph, Node, Op, Value, sym
 from truefuse.ir.graph import HOST_OPS
+from truefuse.ir.scalar import SCALAR_OPS, TRANSCENDENTAL
 from truefuse.ir.validator import node_symbols
 
 LARGEST_LITERAL = 1 << 22
 """Folding may make a tensor of this many elements out of smaller ones. A bigger one is left to a kernel."""
 
 _FREE = (Op.PARAMETER, Op.CONSTANT, Op.FULL, Op.IOTA, Op.RESHAPE, Op.TRANSPOSE, Op.VIEW)
+_WORK = (Op.ELEMENTWISE, Op.GATHER)
+_INLINED = (*_WORK, Op.RESHAPE, Op.TRANSPOSE, Op.VIEW)
+_LARGE = 1 << 17
+_MOST_STEPS = 32
 
 
 def known_values(graph: Graph) -> set[Value]:
@@ -29,16 +34,40 @@ def known_values(graph: Graph) -> set[Value]:
 def split_weights(graph: Graph) -> tuple[list[Node], set[Value]]:
     """The nodes left for kernels, and the weights that those read."""
     known = known_values(graph)
+    grown, streamed = _grown_cheaply(graph, known), set[Value]()
     needed, weights, nodes = set(graph.outputs), set(), []
     for node in reversed(graph.nodes):
         if node.outputs and node.output not in needed:
             continue
-        if node.outputs and node.output in known and node.output not in graph.outputs and not _is_formula(node):
+        value = node.output if node.outputs else None
+        is_inlined = _is_formula(node) or (value in grown and value not in streamed)
+        if value in known and value not in graph.outputs and not is_inlined:
             weights.add(node.output)
         else:
             nodes.append(node)
             needed.update(node.inputs)
+            if node.op not in _INLINED or (node.op not in _WORK and value in streamed):
+                streamed.update(node.inputs)
     return nodes[::-1], weights
+
+
+def _grown_cheaply(graph: Graph, known: set[Value]) -> set[Value]:
+    """Large constants that a few operations make from half the bytes or fewer, which is quicker than reading them."""
+    recipes: dict[Value, frozenset[Value]] = {}
+    sources: dict[Value, frozenset[Value]] = {}
+    for node in (node for node in graph.nodes if node.outputs and node.output in known):
+        value, rule = node.output, SCALAR_OPS.get(node.attrs.get("fn", ""))
+        is_dear = rule is not None and rule.cost >= TRANSCENDENTAL
+        if _is_formula(node) or (node.op in _INLINED and _bytes(value) >= _LARGE and not is_dear):
+            steps = frozenset([value] * (node.op in _WORK)).union(*(recipes.get(x, ()) for x in node.inputs))
+            reads = frozenset[Value]().union(*(sources.get(x, [x]) for x in node.inputs))
+            if _is_formula(node) or (len(steps) <= _MOST_STEPS and 2 * sum(map(_bytes, reads)) <= _bytes(value)):
+                recipes[value], sources[value] = steps, reads
+    return set(recipes)
+
+
+def _bytes(value: Value) -> int:
+    return sym.hint(value.size) * value.dtype.itemsize
 
 
 def is_broadcast(node: Node) -> bool:

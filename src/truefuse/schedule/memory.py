@@ -22,7 +22,7 @@ _MARGINS = (32, 8, 2, 0)
 class MemoryPlan:
     """`after` has the launches that each launch directly follows.
 
-    The arena is `slots`, which are sizes in bytes, end to end. A buffer begins at its slot and may run on over the next.
+    The arena is `slots`, sizes in bytes, end to end. A buffer begins at its slot and may run on over the next ones.
     """
 
     after: tuple[tuple[int, ...], ...]
