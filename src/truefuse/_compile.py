@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -46,11 +47,11 @@ def compile(
         return torch.compile(module, backend="truefuse", dynamic=settings.pop("dynamic", False), options=settings)
     _check_ir(ir)
     arguments, strict = Arguments.given(inputs, arg_inputs, kwarg_inputs), settings.pop("strict", False)
-    parsed = CompilationSettings.parse(settings)
+    parsed, started = CompilationSettings.parse(settings), time.perf_counter()
     exported = _exported(module, arguments, parsed.device, strict)
     if parsed.verify and not parsed.dryrun and exported is not module:
         check_smallest(module, exported, arguments, arguments.device(parsed.device, weights_of(module)))
-    return compile_exported(exported, arguments, parsed)
+    return compile_exported(exported, arguments, parsed, started=started)
 
 
 def convert_method_to_trt_engine(

@@ -46,7 +46,7 @@ def render(report: Report) -> str:
         (len(report.engines), "engine" if len(report.engines) == 1 else "engines"),
         (report.kernel_count, "kernel launches"),
         (len(report.fallbacks), "nodes left in PyTorch"),
-        (f"{sum(sum(engine.seconds.values()) for engine in report.engines):.1f} s", "to build"),
+        (f"{report.seconds:.1f} s", "to build"),
     ]
     partitions = [
         (x.name, x.target, ", ".join(x.inputs), ", ".join(x.outputs), len(x.launches), x.weight_bytes / 2**20)

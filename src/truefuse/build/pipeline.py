@@ -21,7 +21,7 @@ from truefuse.build.progress import progress_bar
 from truefuse.build.report import EngineReport, Report, restore
 from truefuse.build.settings import Settings
 from truefuse.build.summary import summarise
-from truefuse.engine import Engine, Portable
+from truefuse.engine import Engine, Portable, Profile
 from truefuse.errors import InputError
 from truefuse.ir import Graph, Op
 from truefuse.passes.precision import truncate_double
@@ -31,15 +31,16 @@ from truefuse.verify.probes import invent
 from truefuse.verify.reference import Fault, Feed, Reference
 from truefuse.verify.results import Verification
 from truefuse.verify.subject import Subject
-from truefuse.verify.whole import check_engine, trace_errors
-
-# The report's plot and profile cost about four more runs, which only a large model on a CPU would notice.
-_MOST_FLOPS_TO_OBSERVE = {"cpu": 3e10, "cuda": 1e13}
+from truefuse.verify.trace import Trace
+from truefuse.verify.whole import check_engine, is_costly
 
 
 @dataclass(frozen=True)
 class Model:
-    """What a frontend imported. `examples` are checked, and they and `calibration` guide mixed precision."""
+    """What a frontend imported. `examples` are checked, and they and `calibration` guide mixed precision.
+
+    `seconds` is how long the frontend took, tracing included.
+    """
 
     graph: Graph
     parameters: Feed
@@ -47,6 +48,7 @@ class Model:
     examples: Sequence[Feed] = ()
     calibration: Sequence[Feed] = ()
     name: str = "engine"
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ class _Build:
         self.model, self.settings, self.progress = model, settings, progress
         self.backend = backend_for(settings.device, arch=settings.arch, device_index=settings.device_index)
         self.tf32 = settings.tf32 and settings.device == "cuda"
-        self.seconds: dict[str, float] = {}
+        self.seconds = {"import": model.seconds} if model.seconds else {}
+        self.profile: Profile | None = None
         self.results = Verification(skipped=self._reason_not_to_verify())
         self.reference = None if self.results.skipped else model.reference
         self.precision: PrecisionChoice | None = None
@@ -101,8 +104,7 @@ class _Build:
             subject = self._compile_and_check(graph)
             engine = subject.engine
             report = self._summarise(engine)
-            self._observe(subject, report)
-            self._store(graph, engine, report)
+            self._store(graph, subject, report)
         else:
             report = restore(EngineReport, {**engine.metadata.pop("report"), "name": self.model.name})
             report.kernels = summarise(self.model.name, engine).kernels
@@ -176,9 +178,14 @@ class _Build:
             return None
         results = self.results
         results.attempts, results.reference = [], self.reference.name
+        trace = None if is_costly(subject) else Trace(subject)
         with self._stage("verify", "checking the engine"):
-            if fault := check_engine(subject, self.reference, self.model.examples, self.settings.verify, results):
+            if fault := check_engine(
+                subject, self.reference, self.model.examples, self.settings.verify, results, trace
+            ):
                 return fault
+        if trace:
+            results.trace, self.profile = trace.points, trace.profile
         results.passed = subject.engine.metadata["verified"] = any(x.outcome != "skipped" for x in results.attempts)
         if not results.passed:
             results.skipped = results.attempts[0].note
@@ -187,6 +194,8 @@ class _Build:
 
     def _summarise(self, engine: Engine) -> EngineReport:
         report, choice = summarise(self.model.name, engine), self.precision
+        if self.profile:
+            report.add_profile(self.profile)
         if choice:
             report.precision, report.kept_in_float32 = choice.settings.dtype.value, choice.notes()
             report.precision_error = choice.error
@@ -198,17 +207,6 @@ class _Build:
                 error = f"{choice.error:.1%} in {report.precision}"
                 warnings.warn(f"an output of {report.name} errs by {error}: {cause}", stacklevel=2)
         return report
-
-    def _observe(self, subject: Subject, report: EngineReport) -> None:
-        """Adds the error along the graph, and the time of each kernel, to the report."""
-        affordable = sum(launch.flops for launch in report.launches) <= _MOST_FLOPS_TO_OBSERVE[self.settings.device]
-        if not (self.reference and affordable) or self.results.attempts[0].outcome == "skipped":
-            return
-        inputs = self.model.examples[0] if self.model.examples else invent(self.model.graph)
-        with self._stage("verify", "measuring each kernel"):
-            if len(report.launches) > 1:
-                self.results.trace = trace_errors(subject, self.reference, inputs)
-            report.add_profile(subject.engine.profile(inputs, repeats=1 if self.settings.device == "cpu" else 3))
 
     def _key(self, graph: Graph) -> str:
         settings = self.settings
@@ -225,7 +223,7 @@ class _Build:
             engine = cache.load_engine(settings.cache, self._key(graph), model.parameters, settings.device_index)
         if engine is None or engine.portable is None or "report" not in engine.metadata:
             return None
-        earlier = restore(EngineReport, engine.metadata["report"])
+        earlier, places = restore(EngineReport, engine.metadata["report"]), engine.metadata.pop("places")
         if self.precision and earlier.precision_error is not None:
             allowed = max(self.precision.budget, 2 * earlier.precision_error)
             if self.precision.measure(engine) > allowed:
@@ -234,7 +232,8 @@ class _Build:
             return engine
         if not earlier.verification.passed:
             return None
-        subject = Subject(engine, model.graph, engine.portable.graph, model.parameters, self.tf32, (), {}, {})
+        subject = Subject(engine, model.graph, engine.portable.graph, model.parameters, self.tf32)
+        subject = subject.knowing(places)
         again, examples_only = Verification(), dataclasses.replace(settings.verify, generated=False)
         with self._stage("verify", "checking the engine"):
             if check_engine(subject, self.reference, model.examples, examples_only, again):
@@ -243,10 +242,12 @@ class _Build:
         self.results = dataclasses.replace(earlier.verification, attempts=again.attempts + generated, trace=[])
         return engine
 
-    def _store(self, graph: Graph, engine: Engine, report: EngineReport) -> None:
+    def _store(self, graph: Graph, subject: Subject, report: EngineReport) -> None:
         if self.settings.cache is not None and self.settings.write_cache:
             stored = dataclasses.asdict(dataclasses.replace(report, verification=self.results, kernels={}))
-            entry = Engine(engine.plan, (), metadata={**engine.metadata, "report": stored}, portable=engine.portable)
+            engine = subject.engine
+            metadata = {**engine.metadata, "report": stored, "places": subject.places()}
+            entry = Engine(engine.plan, (), metadata=metadata, portable=engine.portable)
             cache.save_engine(self.settings.cache, self._key(graph), entry)
 
     def _raise(self, fault: Fault | None) -> None:

@@ -158,7 +158,7 @@ class PrecisionChoice:
     def _output_error(self, engine: Engine, inputs: Feed) -> float:
         graph = self.narrowing.graph
         got = engine.run(inputs, seed=FIXED_SEED)
-        drawn = engine_draws(Subject(engine, graph, graph, self.parameters, False, (), {}, {}), inputs, {})
+        drawn = engine_draws(Subject(engine, graph, graph, self.parameters, False), inputs, {})
         want = try_run(self.reference, inputs, tap=Tap((), lambda *_: None, drawn) if drawn else None)
         pairs = zip(graph.output_names, graph.outputs, want or ())
         return max((self._error(got[name], x) for name, value, x in pairs if value.dtype.is_float), default=0.0)

@@ -152,6 +152,11 @@ class Report:
         )
 
     @property
+    def seconds(self) -> float:
+        """How long the whole build took. `verification.seconds` is part of that."""
+        return sum(sum(engine.seconds.values()) for engine in self.engines)
+
+    @property
     def kept_in_float32(self) -> list[NodeNote]:
         return [note for engine in self.engines for note in engine.kept_in_float32]
 

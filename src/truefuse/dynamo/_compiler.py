@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,8 +52,10 @@ def compile_exported(
     arguments: Arguments,
     settings: CompilationSettings,
     rewrite: Callable[[Program], Program] = lambda program: program,
+    started: float | None = None,
 ) -> CompiledModule:
-    """`rewrite` is the last change to the graph before it is split and built."""
+    """`rewrite` is the last change to the graph before it is split and built. Reports count from `started`."""
+    started = started or time.perf_counter()
     if not isinstance(exported, ExportedProgram):
         raise AssertionError(
             f"dynamo.compile takes an ExportedProgram, not a {type(exported).__name__}; truefuse.compile takes modules"
@@ -61,7 +64,7 @@ def compile_exported(
     verbose = (debugger := debug.ACTIVE.get()) is not None and debugger.verbose
     settings = dataclasses.replace(settings, debug=settings.debug or verbose)
     with torch.no_grad():
-        module = _Compilation(moved(exported, device), arguments, settings, device, rewrite).run()
+        module = _Compilation(moved(exported, device), arguments, settings, device, rewrite, started).run()
     if settings.offload_module_to_cpu:
         offload(weights_of(exported), module)
     return module
@@ -82,6 +85,7 @@ class _Compilation:
     settings: CompilationSettings
     device: torch.device
     rewrite: Callable[[Program], Program]
+    started: float
     wrong: dict[str, str] = field(default_factory=dict)
     """The nodes that verification blamed, by name."""
 
@@ -139,7 +143,7 @@ class _Compilation:
             dryrun.publish(text, self.settings.dryrun)
             return assemble(program, [(block, block.gm, block.inputs) for block in blocks], split)
         leaves = program.signature.leaves(self.arguments.args, self.arguments.kwargs)
-        builder = Builder(program, leaves, self.settings, self.device)
+        builder = Builder(program, leaves, self.settings, self.device, self.started)
         module = assemble(program, builder.build(blocks), split)
         (print if self.settings.debug else LOGGER.debug)(text)
         return module

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,9 +34,15 @@ class WrongEngine(Exception):
 
 class Builder:
     def __init__(
-        self, program: Program, example: Sequence[Any], settings: CompilationSettings, device: torch.device
+        self,
+        program: Program,
+        example: Sequence[Any],
+        settings: CompilationSettings,
+        device: torch.device,
+        started: float,
     ) -> None:
-        self.program, self.settings, self.device = program, settings, device
+        """`started` is the `time.perf_counter` at which the user asked for this build."""
+        self.program, self.settings, self.device, self.started = program, settings, device, started
         self.options = settings.for_build(device)
         further = self.options.verify.inputs if self.options.verify else ()
         self.examples = [self._values(leaves) for leaves in (example, *map(self._leaves, further))]
@@ -76,16 +83,17 @@ class Builder:
         )
         for is_last_try in (False, True):
             reference = TorchReference(block.gm, known, imported, self.device, options)
+            seconds = time.perf_counter() - self.started
+            model = Model(imported.graph, imported.parameters, reference, examples, calibration, name, seconds)
             try:
-                built = build(
-                    Model(imported.graph, imported.parameters, reference, examples, calibration, name), self.options
-                )
+                built = build(model, self.options)
                 break
             except VerificationError as error:
                 corrected = imported if is_last_try else with_observed_strides(imported, reference.results(examples[0]))
                 if corrected is imported:
                     raise WrongEngine(error, block) from None
                 imported = corrected
+        self.started = time.perf_counter()
         traced = outline(imported.boundary, inputs, block.outputs, self.program.ranges, self.device)
         module = TorchTensorRTModule(built.engine, imported.boundary, traced, built.report.engines[0], self.settings)
         if debugger := debug.ACTIVE.get():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ from truefuse.dynamo import reference_boundary, reference_case, reference_nodes
 from truefuse.dynamo.boundary import EngineCall
 from truefuse.dynamo.reference_eager import EagerRun, for_reading, isolated
 from truefuse.engine import Engine
+from truefuse.errors import InputError
 from truefuse.frontends.aten import Imported, ImportOptions, Weight, source_of
 from truefuse.frontends.aten.meta import TORCH_DTYPES, dtype_of, from_numpy, real_pairs, to_numpy
 from truefuse.frontends.aten.walker import traced_value
-from truefuse.ir import DType, Source
+from truefuse.ir import SEED, DType, Source
 from truefuse.verify.probes import data_inputs, symbols_of
 from truefuse.verify.reference import Conversion, Fault, Feed, Reference, Tap, Tensor, Trial
 
@@ -40,6 +41,7 @@ class TorchReference(Reference):
         self.weights = {name: x for name, x in weights.items() if name not in imported.boundary.argument_names}
         self._runs = 0
         self._last: tuple[Feed, list[reference_boundary.Facts]] | None = None
+        self._called: tuple[Engine, Feed, list[reference_boundary.Facts]] | None = None
 
     def run(self, inputs: Feed, *, precise: bool = False, tap: Tap | None = None) -> Sequence[Tensor]:
         self._runs += 1
@@ -47,9 +49,9 @@ class TorchReference(Reference):
             arguments = self._arguments(inputs)
             eager = self._eager(precise, tap)
             arguments, results = eager(self.imported.boundary.argument_names, arguments)
-            if not precise and tap is None:
+            if not precise and not (tap and tap.forced):
                 self._last = inputs, reference_boundary.facts(self._arguments(inputs), arguments, results)
-            return self._outputs(arguments, results, eager)
+            return self._outputs(arguments, results, eager.owner)
 
     def results(self, inputs: Feed) -> list[Any]:
         """What the graph returns, as eager PyTorch lays it out."""
@@ -66,21 +68,34 @@ class TorchReference(Reference):
     def source_of(self, label: str) -> Source | None:
         return reference_nodes.maker(self.nodes[label]) if label in self.nodes else None
 
+    def call_engine(self, engine: Engine, inputs: Feed) -> list[np.ndarray] | None:
+        boundary, graph = self.imported.boundary, self.imported.graph
+        plain = [x for x in boundary.results if x.kind == "output"]
+        shown = {x.index for x in plain} | {x.new_contents for x in boundary.arguments}
+        retyped = any(step.kind in ("bitcast", "to_real", "to_complex") for x in plain for step in x.steps)
+        if retyped or SEED in graph.input_names or not shown >= set(range(len(graph.outputs))):
+            return None
+        try:
+            arguments, results, found = self._call(engine, inputs)
+        except InputError:
+            return None
+        self._called = engine, inputs, found
+        return list(map(self.numpy, self._outputs(arguments, results, lambda x: x if x._base is None else x._base)))
+
     def check_boundary(self, engine: Engine, inputs: Feed) -> Fault | None:
         if self._last is None or self._last[0] is not inputs:
             self.run(inputs)
         assert self._last is not None
-        with isolated(self.device, seed=0):
-            before, arguments = (self._arguments(inputs, self.device) for _ in range(2))
-            results = EngineCall(self.imported.boundary, engine)(*arguments)
-            found = reference_boundary.facts(before, arguments, results)
+        called, self._called = self._called, None
+        found = called[2] if called and called[0] is engine and called[1] is inputs else self._call(engine, inputs)[2]
         # At a size of 0 or 1, eager may return a view where it otherwise copies. No traced graph follows it there.
         as_traced = all(size > 1 for size in symbols_of(self.imported.graph, inputs).values())
         random = len(data_inputs(self.imported.graph)) < len(self.imported.graph.inputs)
         nodes = [self.nodes[name] for name in self.imported.boundary.argument_names]
         nodes += torch.utils._pytree.tree_leaves(self.module.graph.output_node().args[0])
         if len(found) != len(self._last[1]):
-            return Fault("boundary", f"it gives {len(results)} results instead of {len(nodes) - len(arguments)}")
+            count = len(self.imported.boundary.arguments)
+            return Fault("boundary", f"it gives {len(found) - count} results instead of {len(nodes) - count}")
         for node, ours, theirs in zip(nodes, found, self._last[1]):
             if problem := reference_boundary.difference(ours, theirs, as_traced, random):
                 source = reference_boundary.to_blame(node, self.module) if isinstance(node, fx.Node) else None
@@ -108,6 +123,13 @@ class TorchReference(Reference):
     def dtype(self, tensor: Tensor) -> DType:
         return dtype_of(tensor.dtype) if isinstance(tensor, torch.Tensor) else DType.of(tensor.dtype)
 
+    def _call(self, engine: Engine, inputs: Feed) -> tuple[list[Any], list[Any], list[reference_boundary.Facts]]:
+        """Calls the engine as a user does. Gives the arguments as it leaves them, the results, and facts about both."""
+        with isolated(self.device, seed=0):
+            before, arguments = (self._arguments(inputs, self.device) for _ in range(2))
+            results = EngineCall(self.imported.boundary, engine)(*arguments)
+            return arguments, results, reference_boundary.facts(before, arguments, results)
+
     def _eager(self, precise: bool, tap: Tap | None) -> EagerRun:
         weights = {
             name: x.tensor.detach().to(self._home(name, self.imported.device)) for name, x in self.weights.items()
@@ -134,7 +156,7 @@ class TorchReference(Reference):
             found.append(value)
         return found
 
-    def _outputs(self, arguments: Sequence[Any], results: Sequence[Any], eager: EagerRun) -> list[Tensor]:
+    def _outputs(self, arguments: Sequence[Any], results: Sequence[Any], owner: Callable[[Any], Any]) -> list[Tensor]:
         """The tensors that the engine's outputs stand for. Those that only carry a size have none."""
         boundary, values = self.imported.boundary, self.imported.graph.outputs
         outputs: list[Tensor] = [None] * len(values)
@@ -145,5 +167,5 @@ class TorchReference(Reference):
             if described.kind == "number":
                 outputs[described.index] = np.array(result, values[described.index].dtype.numpy)
             elif described.kind == "output":
-                outputs[described.index] = eager.owner(result) if described.steps else result
+                outputs[described.index] = owner(result) if described.steps else result
         return [real_pairs(x) if isinstance(x, torch.Tensor) else x for x in outputs]

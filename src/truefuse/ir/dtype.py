@@ -46,6 +46,9 @@ class DType(enum.Enum):
     @staticmethod
     def of(dtype: Any) -> DType:
         """The type for a NumPy dtype or its name."""
+        # NumPy works out a dtype's name afresh each time, in Python.
+        if isinstance(dtype, np.dtype) and dtype in _BY_NUMPY:
+            return _BY_NUMPY[dtype]
         name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
         try:
             return DType(name)
@@ -76,3 +79,6 @@ class DType(enum.Enum):
         if self.is_integer:
             return (int(number) - int(self.lowest)) % (1 << 8 * self.itemsize) + int(self.lowest)
         return bool(number)
+
+
+_BY_NUMPY = {member.numpy: member for member in DType}

@@ -204,6 +204,8 @@ class Localiser:
 
     def _wrong_kernel(self, sources: set[Source] | None) -> Fault | None:
         """Recomputes what each kernel that holds one of `sources` wrote, from what it read."""
+        if self.subject.partial:
+            return None
         for index, stretch in enumerate(self.recording.stretches):
             recompute = dataclasses.replace(self._recompute, symbols=stretch.symbols)
             for value, launches in stretch.writers().items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,12 +22,13 @@ _LANDMARKS = np.array([0, 1, -1, 0.5, -0.5, 1.5, -1.5, 2, 2.5, -2.5, 3, -3, 6, -
 
 @dataclass(frozen=True)
 class Probe:
-    """One set of inputs. `fallback` is tried if the model refuses it."""
+    """One set of inputs. `fallback` is tried if the model refuses it. An `optional` one is much like the example."""
 
     name: str
     inputs: Feed
     generated: bool = True
     fallback: Probe | None = None
+    optional: bool = False
 
     def and_fallbacks(self) -> Iterator[Probe]:
         yield self
@@ -80,7 +82,8 @@ def whole_model_probes(graph: Graph, examples: Sequence[Feed], generated: bool) 
 
     if not examples:
         yield Probe("generated inputs", example)
-    yield probe("varied values", example)
+    optional = bool(examples) and all(_is_varied(x) for name, x in example.items() if values[name] not in steering)
+    yield dataclasses.replace(probe("varied values", example), optional=optional)
     tried = [symbols_of(graph, example)]
     for title, sizes in _ends(graph, tried[0]):
         if sizes not in tried:
@@ -160,6 +163,15 @@ def _divisors(graph: Graph) -> set[Value]:
         if any(x in found and x.dtype.is_integer for x in node.outputs):
             found.update(node.inputs)
     return {value for value in found if value.dtype.is_integer}
+
+
+def _is_varied(x: np.ndarray) -> bool:
+    """Whether `x` changes along each of its axes and, if it holds floats, has many values of either sign."""
+    if DType.of(x.dtype).is_float:
+        sample = _as(x.reshape(-1)[:: x.size // 4096 | 1], DType.F64)
+        if min(np.unique(side).size for side in (sample[sample < 0], sample[sample > 0])) < 16:
+            return False
+    return all((x != x.take([0], axis)).any() for axis, size in enumerate(x.shape) if size > 1)
 
 
 def _vary(x: np.ndarray, rng: np.random.Generator, gentle: bool) -> np.ndarray:

@@ -63,6 +63,10 @@ class Reference:
         """The node that makes the tensor with this name."""
         return None
 
+    def call_engine(self, engine: Engine, inputs: Feed) -> list[np.ndarray] | None:
+        """The engine's outputs, from the call that `check_boundary` then judges. None if it does not show them all."""
+        return None
+
     def check_boundary(self, engine: Engine, inputs: Feed) -> Fault | None:
         """How a call of `engine` differs from the model's in what values cannot show: strides, aliasing, mutation."""
         return None

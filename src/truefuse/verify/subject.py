@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from truefuse.engine import Engine
 from truefuse.engine.plan import Launch, Segment, Space
-from truefuse.ir import Graph, Op, Value, Var, sym
+from truefuse.ir import DType, Graph, Op, Value, Var, sym
 from truefuse.ir.interpreter import Interpreter
 from truefuse.schedule.task import Buffer
 from truefuse.verify.bounds import MOVES, cone
@@ -28,6 +30,7 @@ class Subject:
     """`imported` is the frontend's graph and `graph` the one compiled: the same, or that in mixed precision.
 
     `passes` has the result of each pass. `buffers` has each launch's arguments, and `written` those that it writes.
+    If it is `partial`, as for an engine from the cache, they name only the tensors that the source model has too.
     """
 
     engine: Engine
@@ -35,13 +38,44 @@ class Subject:
     graph: Graph
     parameters: Feed
     tf32: bool
-    passes: Sequence[tuple[str, Graph]]
-    buffers: Mapping[Segment, Sequence[Sequence[Buffer]]]
-    written: Mapping[Segment, Sequence[frozenset[Buffer]]]
+    passes: Sequence[tuple[str, Graph]] = ()
+    buffers: Mapping[Segment, Sequence[Sequence[Buffer]]] = field(default_factory=dict)
+    written: Mapping[Segment, Sequence[frozenset[Buffer]]] = field(default_factory=dict)
+    partial: bool = False
 
     @functools.cached_property
     def labelled(self) -> dict[str, Value]:
         return labelled_values(self.graph)
+
+    @functools.cached_property
+    def flops(self) -> int:
+        return sum(sym.hint(x.flops) for segment in self.engine.plan.program.segments() for x in segment.launches)
+
+    def places(self) -> list[Any]:
+        """Where the model's own tensors are written, as plain data: step, launch, argument, label and order of axes."""
+        found = []
+        for step, segment in enumerate(self.engine.plan.program.steps):
+            for launch, buffers in enumerate(self.buffers[segment] if isinstance(segment, Segment) else ()):
+                for argument, buffer in enumerate(buffers):
+                    if buffer.value is not None and buffer in self.written[segment][launch]:  # type: ignore[index]
+                        same = (x for x in buffer.value.labels if _alike(self.labelled.get(x), buffer.value))
+                        found += ([step, launch, argument, label, list(buffer.order)] for label in list(same)[:1])
+        return found
+
+    def knowing(self, places: Sequence[Any]) -> Subject:
+        """This subject, with what `places` gave when its engine was built."""
+        program, unknown = self.engine.plan.program, Buffer(Space.WEIGHT, DType.U8, 0)
+        buffers = {each: [[unknown] * len(x.args) for x in each.launches] for each in program.segments()}
+        for step, launch, argument, label, order in places:
+            value = self.labelled[label]
+            held = Buffer(Space.SLOT, value.dtype, value.size, value, tuple(order))
+            buffers[program.steps[step]][launch][argument] = held
+        written = {segment: list(map(frozenset, launches)) for segment, launches in buffers.items()}
+        return replace(self, buffers=buffers, written=written, partial=True)
+
+
+def _alike(a: Value | None, b: Value) -> bool:
+    return a is not None and (a.dtype, a.shape) == (b.dtype, b.shape)
 
 
 def labelled_values(graph: Graph) -> dict[str, Value]:
@@ -117,12 +151,21 @@ class Recording:
     outputs: list[np.ndarray]
     tensors: dict[str, np.ndarray]
     symbols: dict[Var, int]
+    seconds: list[tuple[str, float]]
+    """Each launch's kernel, and how long the host waited for it."""
 
 
 def record(subject: Subject, inputs: Feed, wanted: Callable[[Value], bool] = lambda value: True) -> Recording:
     engine, stretches, trips = subject.engine, list[Stretch](), Counter[Segment]()
+    seconds, resumed = list[tuple[str, float]](), time.perf_counter()
 
     def after(segment: Segment, position: int, addresses: Sequence[int], symbols: Mapping[Var, int]) -> None:
+        nonlocal resumed
+        seconds.append((engine.plan.kernels[segment.launches[position].kernel].entry, time.perf_counter() - resumed))
+        read(segment, position, addresses, symbols)
+        resumed = time.perf_counter()
+
+    def read(segment: Segment, position: int, addresses: Sequence[int], symbols: Mapping[Var, int]) -> None:
         trips[segment] += position == 0
         if trips[segment] > _TRIPS_KEPT:
             return
@@ -154,4 +197,4 @@ def record(subject: Subject, inputs: Feed, wanted: Callable[[Value], bool] = lam
         for label, value in subject.labelled.items()
         if label in tensors and value.node.op is not Op.INPUT
     }
-    return Recording(stretches, [outputs[name] for name in subject.graph.output_names], ordered, symbols)
+    return Recording(stretches, [outputs[name] for name in subject.graph.output_names], ordered, symbols, seconds)

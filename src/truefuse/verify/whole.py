@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from truefuse.errors import InputError
-from truefuse.ir import Op, Value, sym
+from truefuse.ir import Op, Value
 from truefuse.ir.interpreter import failure_message
 from truefuse.verify import draws
 from truefuse.verify.compare import Tolerance, Verdict, compare, floors_along
 from truefuse.verify.localise import Localiser, engine_draws
 from truefuse.verify.probes import Probe, whole_model_probes
 from truefuse.verify.reference import Fault, Feed, Reference, Tap, Tensor, try_run
-from truefuse.verify.results import Attempt, Measurement, Verification, Verify
+from truefuse.verify.results import Attempt, Verification, Verify
 from truefuse.verify.subject import FIXED_SEED, Subject, record
+from truefuse.verify.trace import Trace
 
-_TRACE_BYTES, _TRACE_POINTS = 1 << 27, 200
+# These count operations and not seconds, so that what is checked does not depend on the machine's load.
+_COSTLY = {"cpu": 3e10, "cuda": 1e13}
+_WORTH_SHARING = {"cpu": 1e9, "cuda": math.inf}
+"""Above this, one call of the engine shows both its values and its boundary."""
 
 
 class _Refused(Exception):
@@ -27,13 +32,22 @@ class _Refused(Exception):
 
 
 def check_engine(
-    subject: Subject, reference: Reference, examples: Sequence[Feed], settings: Verify, results: Verification
+    subject: Subject,
+    reference: Reference,
+    examples: Sequence[Feed],
+    settings: Verify,
+    results: Verification,
+    trace: Trace | None = None,
 ) -> Fault | None:
-    """Tries each probe, adds it to `results`, and stops at the first fault."""
-    checker = _Checker(subject, settings)
+    """Tries each probe, adds it to `results`, and stops at the first fault. `trace` is taken on the first."""
+    checker = _Checker(subject, settings, trace)
     for first in whole_model_probes(subject.graph, examples, settings.generated or not examples):
         for probe in first.and_fallbacks():
             attempt = Attempt(probe.name, {name: list(x.shape) for name, x in probe.inputs.items()}, "matches")
+            if probe.optional and is_costly(subject) and results.attempts[0].outcome != "skipped":
+                attempt.outcome = "skipped"
+                attempt.note = f"a run takes {subject.flops / 1e9:.0f} GFLOP, and the example is varied already"
+                break
             try:
                 fault = checker.consult(reference, probe, attempt)
             except _Refused as refusal:
@@ -46,33 +60,14 @@ def check_engine(
     return None
 
 
-def trace_errors(subject: Subject, reference: Reference, inputs: Feed) -> list[Measurement]:
-    """How far the tensors inside the engine have drifted from the source's, for an even sample of them."""
-    values = {
-        buffer.value: sym.hint(buffer.size) * buffer.dtype.itemsize
-        for launches in subject.written.values()
-        for written in launches
-        for buffer in written
-        if buffer.value is not None and buffer.value.labels and buffer.dtype.is_float
-    }
-    step = max(sum(values.values()) // _TRACE_BYTES, len(values) // _TRACE_POINTS) + 1
-    chosen = set(sorted(values, key=lambda value: value.node.serial)[::step])
-    tensors = record(subject, inputs, chosen.__contains__).tensors
-    names = {next((label for label in value.labels if label in tensors), "") for value in chosen}
-    floors, found = floors_along(subject.graph, subject.tf32), {}
-
-    def observe(name: str, want: Tensor) -> None:
-        if name in names:
-            tolerance = Tolerance(floors[subject.labelled[name]], lenient=True)
-            found[name] = compare(name, tensors[name], want, tolerance, arrays=reference).measurement
-
-    try_run(reference, inputs, tap=Tap(names & tensors.keys(), observe, engine_draws(subject, inputs, {})))
-    return [found[name] for name in tensors if name in found]
+def is_costly(subject: Subject) -> bool:
+    """Whether a run takes so long, beside the build, that none is made which is not needed."""
+    return subject.flops > _COSTLY[subject.engine.target.kind]
 
 
 class _Checker:
-    def __init__(self, subject: Subject, settings: Verify) -> None:
-        self.subject = subject
+    def __init__(self, subject: Subject, settings: Verify, trace: Trace | None) -> None:
+        self.subject, self.trace = subject, trace
         self.floors = floors_along(subject.graph, subject.tf32)
         given = settings.rtol is not None or settings.atol is not None
         self.fixed = (settings.rtol or 0.0, settings.atol or 0.0) if given else None
@@ -80,6 +75,16 @@ class _Checker:
 
     def consult(self, reference: Reference, probe: Probe, attempt: Attempt) -> Fault | None:
         """Checks one probe, and asks for a second opinion where the reference itself may be what is wrong."""
+        engine, found = self.subject.engine, None
+        shares = self.subject.flops > _WORTH_SHARING[engine.target.kind] and attempt.shapes not in self.boundaries
+        if shares and (called := reference.call_engine(engine, probe.inputs)) is not None:
+            if (found := self._check(reference, probe, called, attempt)) is None:
+                return None
+            # A run without the boundary tells whether that or the engine is to blame.
+            self.boundaries.clear()
+        return self._run_and_check(reference, probe, attempt) or found
+
+    def _run_and_check(self, reference: Reference, probe: Probe, attempt: Attempt) -> Fault | None:
         try:
             # The engine goes first: it refuses an index out of range, on which a framework may lose its GPU.
             outputs = self.subject.engine.run(probe.inputs, seed=FIXED_SEED)
@@ -114,8 +119,10 @@ class _Checker:
     def _check(self, reference: Reference, probe: Probe, got: list[np.ndarray], attempt: Attempt) -> Fault | None:
         graph, drawn, reached = self.subject.graph, engine_draws(self.subject, probe.inputs, {}), set()
         tap = Tap(drawn.keys(), lambda name, _: reached.add(name), drawn) if drawn else None
+        trace, self.trace = self.trace, None
+        want = trace.take(reference, probe.inputs, drawn) if trace else None
         try:
-            want = reference.run(probe.inputs, tap=tap)
+            want = reference.run(probe.inputs, tap=tap) if want is None or tap else want
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
             raise _Refused(f"{reference.name} cannot run these inputs: {first_line}") from error
@@ -157,8 +164,6 @@ class _Checker:
         doubtful: dict[Value, Verdict],
         attempt: Attempt,
     ) -> Fault | None:
-        if not self.subject.buffers:
-            return Fault("engine", "it differs, and nothing is known of what its kernels hold")
         wrong = [(value, verdict) for value, verdict in doubtful.items() if verdict.problem]
         value, verdict = (wrong or list(doubtful.items()))[0]
         problem = f"in {verdict.measurement.name}, {verdict.problem or 'the source errs too much to tell'}"
