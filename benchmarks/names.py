@@ -17,7 +17,8 @@ ZOO = (
     "gpt2_b1_s256",
     "whisper_enc_b1",
 )
-EXTRA = ("matmul", "tiny")
+OTHERS = ("swin_t_b8", "resnext50_b8", "wav2vec2_b1", "unet_b2", "t5_enc_b8_s512", "llama_b1_s1024", "llama_decode")
+EXTRA = (*OTHERS, "matmul", "tiny")
 DEFAULT_WORKLOADS = {"cuda": ZOO, "cpu": tuple(name for name in ZOO if "_b1_" in f"{name}_")}
 
 DEFAULT_PEERS = {

@@ -56,10 +56,11 @@ def load(name, device):
 
 def _from_zoo(name, device):
     # Importing transformers takes seconds, which the other workloads need not pay.
-    from benchmarks import zoo
+    from benchmarks import others, zoo
 
     dtype = torch.float16 if device == "cuda" and name not in zoo.FLOAT32_ON_GPU else torch.float32
-    return Workload(*zoo.load(name), dtype, ranked=name.startswith("rtdetr"), host_constants=name.startswith("raft"))
+    model, inputs = (others if name in others.WORKLOADS else zoo).load(name)
+    return Workload(model, inputs, dtype, ranked=name.startswith("rtdetr"), host_constants=name.startswith("raft"))
 
 
 def _tiny(device):
