@@ -1,9 +1,11 @@
-"""ONNX Runtime's own operators, against ONNX Runtime."""
+"""ONNX Runtime's own operators, against ONNX Runtime, or against PyTorch where it has no CPU kernel."""
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
-from tests.onnx.helpers import assert_imports_right, normal, parse
+from tests.onnx.helpers import assert_imports_right, assert_same, interpreted, normal, parse
 from truefuse.onnx.surgery import declare
 
 X = normal(2, 5, 16)
@@ -71,11 +73,58 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("node", "operands", "outputs"), CASES, ids=[case[0].split()[0] for case in CASES])
-def test_fused_operator(node, operands, outputs):
+def one_node(node, operands, outputs):
     feed = {f"x{i}": np.asarray(x) for i, x in enumerate(operands) if x is not None}
     names = ", ".join(f"x{i}" if x is not None else '""' for i, x in enumerate(operands))
     listed = ", ".join(name for name in outputs.split(", ") if name != '""')
     model = parse(f"g () => ({listed}) {{ {outputs} = com.microsoft.{node} ({names}) }}")
     model.graph.input.extend(declare(*item) for item in feed.items())
-    assert_imports_right(model, feed, tolerance=1e-4)
+    return model, feed
+
+
+@pytest.mark.parametrize(("node", "operands", "outputs"), CASES, ids=[case[0].split()[0] for case in CASES])
+def test_fused_operator(node, operands, outputs):
+    assert_imports_right(*one_node(node, operands, outputs), tolerance=1e-4)
+
+
+def pixel_norm(x, scale, shift):
+    return F.group_norm(x.movedim(-1, 1), 4, scale, shift, 0.1).movedim(1, -1)
+
+
+def with_skip(x, scale, shift, skip, bias=0):
+    total = x + skip.reshape(len(x), *(skip.shape[1:3] if skip.ndim == 4 else (1, 1)), -1) + bias
+    return F.silu(pixel_norm(total, scale, shift)), total
+
+
+def strided_conv(x, weight, bias):
+    padded = F.pad(x.movedim(-1, 1), (0, 1, 1, 2))
+    return [F.conv2d(padded, weight.movedim(-1, 1), bias, (2, 1), groups=2).movedim(1, -1)]
+
+
+PIXELS = 3 * normal(2, 3, 5, 16) + 1
+NORM = "GroupNorm <groups = 4, epsilon = 0.1"
+DIFFUSION = [
+    ("BiasAdd", [X, V[0], QKV[1]], lambda x, bias, skip: [x + bias + skip]),
+    ("BiasSplitGelu", [X, V[0]], lambda x, bias: [(x + bias)[..., :8] * F.gelu((x + bias)[..., 8:])]),
+    (f"{NORM}, activation = 0>", [PIXELS, *V[:2]], lambda *given: [pixel_norm(*given)]),
+    (f"{NORM}, activation = 1>", [PIXELS, *V[:2]], lambda *given: [F.silu(pixel_norm(*given))]),
+    (
+        f"{NORM}, activation = 0, channels_last = 0>",
+        [normal(2, 16, 3, 5), *V[:2]],
+        lambda x, *affine: [F.group_norm(x, 4, *affine, 0.1)],
+    ),
+    (f"Skip{NORM}, activation = 1>", [PIXELS, *V[:2], normal(2, 3, 5, 16, seed=1), V[2]], with_skip),
+    (f"Skip{NORM}, activation = 1>", [PIXELS, *V[:2], normal(2, 16)], with_skip),
+    (
+        "NhwcConv <group = 2, pads = [1, 0, 2, 1], strides = [2, 1]>",
+        [PIXELS, normal(6, 3, 2, 8), normal(6)],
+        strided_conv,
+    ),
+]
+
+
+@pytest.mark.parametrize(("node", "operands", "reference"), DIFFUSION, ids=[case[0].split()[0] for case in DIFFUSION])
+def test_diffusion_operator(node, operands, reference):
+    expected = [y.numpy() for y in reference(*map(torch.from_numpy, operands))]
+    model, feed = one_node(node, operands, ", ".join(["y", "sum"][: len(expected)]))
+    assert_same(interpreted(model, feed), expected, 1e-4)

@@ -109,6 +109,32 @@ def group_norm(
     return ops.moveaxis(ops.cast(ops.silu(y) if one_of(activation, "activation", 0, 1) else y, x.dtype), 1, channel)
 
 
+@converts("SkipGroupNorm", domain=MICROSOFT)
+def skip_group_norm(
+    cx: Context,
+    x: Value,
+    scale: Value,
+    shift: Value,
+    skip: Value,
+    bias: Value | None = None,
+    *,
+    groups: int,
+    activation: int,
+    epsilon: float = 1e-5,
+    channels_last: int = 1,
+) -> list[Value]:
+    one_of(channels_last, "channels_last", 1)
+    total = _plus(x, ops.expand_dims(skip, (1, 2)) if skip.ndim == 2 else skip, bias)
+    y = group_norm(cx, total, scale, shift, groups=groups, activation=activation, epsilon=epsilon)
+    return [ops.cast(y, x.dtype), ops.cast(total, x.dtype)]
+
+
+@converts("NhwcConv", domain=MICROSOFT)
+def channels_last_conv(cx: Context, x: Value, weight: Value, bias: Value | None = None, **window: Any) -> Value:
+    x, weight = (ops.moveaxis(operand, -1, 1) for operand in (x, weight))
+    return ops.moveaxis(layers.conv(cx, x, weight, bias, **window), 1, -1)
+
+
 @converts("FusedMatMul", domain=MICROSOFT)
 def fused_matmul(
     _: Context,
