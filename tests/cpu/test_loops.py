@@ -100,6 +100,20 @@ def test_sampling_from_a_copy_with_channels_side_by_side(arch, channels):
     check(samples, inputs, arch=arch, uses="sampling")
 
 
+@each_isa
+@pytest.mark.parametrize("width", [1, 2, 23])
+def test_neighbours_are_gathered_in_pairs(arch, width):
+    # Many points lie on and past the edges, where a pair holds a pixel that must not count, even if it is infinite.
+    image, grid = normal(2, 5, 3, width), normal(2, 7, 9, 2)
+    image[0, 0, 1, 0] = image[1, 4, 2, -1] = np.inf
+
+    def samples(image, grid):
+        return [ops.grid_sample(image, grid), ops.grid_sample(image * 1.5, grid * 0.9, padding="border")]
+
+    engine = check(samples, [image, grid], arch=arch)
+    assert "vgather_2" in engine.source
+
+
 def test_colliding_scatters_keep_their_order():
     index = np.random.default_rng(0).integers(-3, 40, 5000)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from truefuse.backends.cpu import lanes, restructure, sampling, transposing
+from truefuse.backends.cpu import lanes, neighbours, restructure, sampling, transposing
 from truefuse.backends.cpu.function import Function
 from truefuse.backends.cpu.packing import position
 from truefuse.backends.cpu.vectors import VectorWriter, parts
@@ -51,12 +51,14 @@ def vectorised(kernel: Loops, isa: Isa) -> Function:
         return transposing.render(kernel, isa, crossing)
     if image := sampling.planar_image(kernel):
         return _from_copy(kernel, isa, image)
-    writer, regions, total = VectorWriter(kernel, isa), restructure.regions(kernel), list[Size]()
+    writer, regions, total = VectorWriter(kernel, isa, streams=True), restructure.regions(kernel), list[Size]()
     for region in regions:
+        region = neighbours.paired(region)
         options = [(best_nest(x, isa.lanes), x) for x in (region, *restructure.unrolled(region))]
         # Unrolling takes longer to compile, so it must gain something.
         nest, chosen = min(options, key=lambda option: option[0].cost * (1 if option[1] is region else 1.15))
         writer.expect(chosen)
+        writer.runs = neighbours.runs(chosen)
         with _shared_loops(writer, nest, alone=len(regions) == 1) as pieces:
             _point(writer, chosen)
         total.append(pieces)
@@ -76,7 +78,7 @@ def _in_order(kernel: Loops, isa: Isa) -> Function:
 
 
 def _from_copy(kernel: Loops, isa: Isa, image: sampling.Image) -> Function:
-    writer = VectorWriter(kernel, isa)
+    writer = VectorWriter(kernel, isa, streams=True)
     copy = sampling.Copy(writer, kernel, image)
     order = copy.kernel.outer
     points = [var for var in order if var not in image.which and var is not copy.four]

@@ -77,7 +77,6 @@ class Copy:
     def __init__(self, writer: VectorWriter, kernel: Loops, image: Image) -> None:
         self.writer, self.image = writer, image
         self.packed = writer.reserve("pixels", DType.F32, image.pixels * image.pixel_size)
-        writer.in_fours.add(self.packed)
         # This is zero. It is bound where the copy is made, which keeps every read of the copy below that place.
         self.origin = sym.loop_var("origin", 2)
 
@@ -94,6 +93,8 @@ class Copy:
         redirected = kernel.rewritten(Rewriter(visit=redirect))
         split = with_loops(redirected, outer, (), {image.channel: 4 * four + single if count > 4 else single})
         self.kernel = restructure.written_out(split, single)
+        loads = (x for x in self.kernel.nodes if isinstance(x, Load) and x.arg == self.packed)
+        writer.runs.update((load, (4, sym.hint(sym.mod(load.offset, 4)))) for load in loads)
 
     def make(self) -> None:
         """Copies the current image, unless the thread has it already."""

@@ -15,10 +15,15 @@ from truefuse.backends.cpu.writer import SHORT_SUM, Block, Writer
 from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Var, scalar, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Apply, Arg, Const, Fold, Index, Indirect, Load, NonNegative, Scalar
+from truefuse.schedule.body import Apply, Const, Fold, Index, Indirect, Load, NonNegative, Scalar
 from truefuse.schedule.kernel import Kernel, Store
 
 F32, I32, I64, BOOL = DType.F32, DType.I32, DType.I64, DType.BOOL
+_STREAMED_BYTES = 1 << 20
+"""A tensor of this size is unlikely to be in a core's own caches."""
+
+_AHEAD_BYTES = 2048
+
 _ON_MASKS = {
     "and": "{0} & {1}",
     "min": "{0} & {1}",
@@ -37,11 +42,12 @@ _ON_MASKS = {
 class VectorWriter(Writer):
     header = "vector.h"
 
-    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+    def __init__(self, kernel: Kernel, isa: Isa, streams: bool = False) -> None:
+        """With `streams`, long runs through large tensors are prefetched."""
         super().__init__(kernel)
-        self.width = isa.lanes
-        self.in_fours: set[Arg] = set()
-        """Arrays whose offsets are a multiple of 4 plus a constant, and whose elements are wanted four at a time."""
+        self.width, self.streams = isa.lanes, streams
+        self.runs: dict[Load, tuple[int, int]] = {}
+        """Gathers that come from one wider load for each lane: how many elements that fetches, and which this is."""
 
     @contextmanager
     def vector_loop(self, var: Var, start: Size = 0, stop: Size | None = None) -> Iterator[None]:
@@ -173,12 +179,13 @@ class VectorWriter(Writer):
 
     def _load(self, load: Load, block: Block) -> str:
         assert block.along is not None
-        if load.arg in self.in_fours:
-            return self._one_of_four(load, block.along, block.live)
+        if load in self.runs and (text := self._one_of_run(load, block.along, block.live)):
+            return text
         dtype, (shared, each) = load.arg.dtype, self._masks(load.mask, block)
         kind, step = _stored_as(dtype), lanes.stride(load.offset, block.along, self.width)
         if step == 1 or (step == 2 and kind is F32):
             address, name = self.address(load.arg, load.offset), "vload" if step == 1 else "vload_even"
+            self._fetch_ahead(load, step)
             text = f"{name}_where_{kind}({address}, {each})" if each else f"{name}_{kind}({address})"
         else:
             address, at, width = self._place(load, block.along)
@@ -189,14 +196,36 @@ class VectorWriter(Writer):
             return f"vne_i32(vfrom_u8({text}), vsplat_i32(0))"
         return f"vwiden_{dtype}({text})" if dtype.is_half else text
 
-    def _one_of_four(self, load: Load, along: Var, live: str) -> str:
-        which = sym.hint(sym.mod(load.offset, 4))
-        first = Load(load.arg, load.offset - which, load.mask)
-        if not (name := self.recall((first, "four"), first.vars)):
-            address, at, _ = self._place(first, along)
-            at = f"vwhere_i32({live}, {at}, vsplat_i32(0))" if live else at
-            name = self.blocks[-1].known[first, "four"] = self.define("vfour", f"vgather_four({address}, {at})")
+    def _one_of_run(self, load: Load, along: Var, live: str) -> str | None:
+        (count, which), varying = self.runs[load], lanes.varying_part(load.offset, along)
+        if not body.is_indirect(varying) or not lanes.fits_int32(varying) or sym.bounds(varying)[0] < 0:
+            return None
+        start, known = load.offset - which, self.blocks[-1].known
+        if not (name := self.recall((load.arg, start), load.vars)):
+            if not (places := self.recall((varying, "places"), load.vars)):
+                at, places = self._indices(varying, along, I32), known.setdefault((varying, "places"), self.fresh("at"))
+                self.line(f"PLACES({places}, {f'vwhere_i32({live}, {at}, vsplat_i32(0))' if live else at});")
+            call = f"vgather_{count}({self.address(load.arg, start - varying)}, &{places})"
+            name = known[load.arg, start] = self.define("vfour", call)
         return f"{name}.at[{which}]"
+
+    def _fetch_ahead(self, access: Load | Store, step: Size) -> None:
+        """The hardware's prefetcher stops at each page, and loses track of a stream among gathers."""
+        arg, itemsize = access.arg, access.arg.dtype.itemsize
+        if not self.streams or arg.position < 0 or sym.hint(arg.size) * itemsize < _STREAMED_BYTES:
+            return
+        run = step
+        for var in (var for block in reversed(self.blocks) for var in reversed(block.variables)):
+            if not var.is_symbol and sym.coefficient_of(access.offset, var) == run:
+                run = run * var.extent
+            elif var in sym.variables(access.offset):
+                break
+        shift = sum(factor for atoms, factor in sym.terms(access.offset) if not atoms)
+        key = (arg, access.offset - shift, (shift * itemsize + 128) // 256)
+        if sym.hint(run) * itemsize >= 2 * _AHEAD_BYTES and not self.recall(key, access.vars):
+            self.blocks[-1].known[key] = address = self.address(arg, access.offset + _AHEAD_BYTES // itemsize)
+            for line in range(0, sym.hint(step) * self.width * itemsize, 64):
+                self.line(f"__builtin_prefetch({address}{f' + {line // itemsize}' * bool(line)}, 0, 2);")
 
     def store(self, store: Store) -> None:
         block = self._lanes_of(store.vars)
@@ -213,6 +242,7 @@ class VectorWriter(Writer):
         value = f"vnarrow_{dtype}({value})" if dtype.is_half else value
         if lanes.stride(store.offset, block.along, self.width) == 1:
             address = self.address(store.arg, store.offset)
+            self._fetch_ahead(store, 1)
             text = f"vstore_where_{kind}({address}, {value}, {each})" if each else f"vstore_{kind}({address}, {value})"
         else:
             address, at, width = self._place(store, block.along)

@@ -185,12 +185,34 @@ INLINE vfour vtranspose_fours(vfour x) {
     return (vfour){{vpick(a, c, pairs), vpick(a, c, pairs + 2), vpick(b, d, pairs), vpick(b, d, pairs + 2)}};
 }
 
-/* The four adjacent elements at each of `at`, which are multiples of 4 and not negative. */
-INLINE vfour vgather_four(const f32 *p, vi32 at) {
-    union { vi32 all; u32 each[LANES]; } places = {at};
-    __asm__("" : "+m"(places)); /* loading a lane is cheaper than extracting it */
+/* Offsets that are not negative, kept in memory, because loading a lane is cheaper than extracting it. */
+typedef union {
+    vi32 all;
+    u32 each[LANES];
+} places;
+#define PLACES(name, at) places name = {at}; __asm__("" : "+m"(name))
+
+/* The two adjacent elements at each place, as the first two vectors. It takes half as long as two gathers. */
+INLINE vfour vgather_2(const f32 *p, const places *at) {
+    typedef f64 pair __attribute__((aligned(4), may_alias));
+    typedef f64 pairs __attribute__((vector_size(sizeof(vf32))));
+#define PAIRS(lane) *(const pair *)(p + at->each[lane]), *(const pair *)(p + at->each[lane + 1])
+#if LANES == 16
+    pairs a = {PAIRS(0), PAIRS(4), PAIRS(8), PAIRS(12)}, b = {PAIRS(2), PAIRS(6), PAIRS(10), PAIRS(14)};
+#elif LANES == 8
+    pairs a = {PAIRS(0), PAIRS(4)}, b = {PAIRS(2), PAIRS(6)};
+#else
+    pairs a = {PAIRS(0)}, b = {PAIRS(2)};
+#endif
+#undef PAIRS
+    vi32 firsts = (LANE_IDS & ~3) + (LANE_IDS & 1) * 2 + (LANE_IDS >> 1 & 1) * LANES;
+    return (vfour){{vpick((vf32)a, (vf32)b, firsts), vpick((vf32)a, (vf32)b, firsts + 1)}};
+}
+
+/* The four adjacent elements at each place, which is a multiple of 4. */
+INLINE vfour vgather_4(const f32 *p, const places *at) {
     vfour x;
-#define PIXEL(lane) *(const quarter *)(p + places.each[lane])
+#define PIXEL(lane) *(const quarter *)(p + at->each[lane])
 #pragma GCC unroll 4
     for (int i = 0; i < 4; i++) {
 #if LANES == 16
