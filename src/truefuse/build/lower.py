@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -64,12 +65,15 @@ def _folding(weights: Sequence[Value], checks: Sequence[Node]) -> Graph:
 
 def pack_weights(folding: Graph, parameters: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     """The plan's weights for these parameters: contiguous arrays that share no memory with them."""
-    outputs, packed = set(folding.outputs), {}
+    # One block, because NumPy asks for huge pages only for large arrays, and page faults cost more than the copying.
+    sizes = {x: -(-sym.hint(x.size) * x.dtype.itemsize // CACHE_LINE) * CACHE_LINE for x in folding.outputs}
+    starts, block = dict(zip(sizes, itertools.accumulate([0, *sizes.values()]))), _on_cache_line(sum(sizes.values()))
+    packed: dict[Value, np.ndarray] = {}
 
     def keep(value: Value, array: np.ndarray) -> np.ndarray:
-        if value in outputs:
+        if value in starts:
             # As plain words, which NumPy copies far faster than 16-bit floats.
-            words = _on_cache_line(array.nbytes).view(f"u{array.itemsize}").reshape(array.shape)
+            words = block[starts[value] :][: array.nbytes].view(f"u{array.itemsize}").reshape(array.shape)
             words[...] = array.view(words.dtype)
             packed[value] = words.view(array.dtype)
         return packed.get(value, array)

@@ -97,7 +97,7 @@ class _Build:
         self._show("imported graph", self.model.graph)
         if self.reference and self.settings.verify and self.settings.verify.conversions:
             with self._stage("verify", "checking conversions"):
-                self._raise(check_conversions(self.reference, self.results, cache.compiler_version()))
+                self._raise(check_conversions(self.model.graph, self.reference, self.results, cache.compiler_version()))
         graph = self._choose_precision()
         engine = cached = self._from_cache(graph)
         if engine is None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import json
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -28,13 +29,32 @@ _CHEAP, _AFFORDABLE = 1 << 19, 1 << 23
 _DRAWS = 8192
 
 
-def check_conversions(reference: Reference, results: Verification, version: str) -> Fault | None:
-    """The first wrong conversion. Built-in ones that passed under this `version` of the compiler are not run again."""
-    passed, seen = Store("conversions", 1 << 24), set()
+def check_conversions(graph: Graph, reference: Reference, results: Verification, version: str) -> Fault | None:
+    """The first wrong conversion among those that gave `graph`.
+
+    Built-in ones that passed under this `version` of the compiler are not run again.
+    """
+    passed, distinct = Store("conversions", 1 << 24), dict[str, Conversion]()
     for conversion in reference.conversions():
-        if conversion.key in seen:
-            continue
-        seen.add(conversion.key)
+        distinct.setdefault(conversion.key, conversion)
+    # Even to recognise one conversion its node must be converted by itself, so whole models are remembered too.
+    model = content_key(version, graph_hash(graph), *distinct) if all(x.builtin for x in distinct.values()) else None
+    if model and (found := passed.get(model)) is not None:
+        unchecked = json.loads(found)
+    else:
+        unchecked = []
+        if fault := _check_each(distinct.values(), unchecked, passed, version):
+            return fault
+        if model:
+            passed.put(model, json.dumps(unchecked).encode())
+    results.conversions = len(distinct) - len(unchecked)
+    results.unchecked_conversions = [str(x.source) for i, x in enumerate(distinct.values()) if i in unchecked]
+    return None
+
+
+def _check_each(conversions: Iterable[Conversion], unchecked: list[int], passed: Store, version: str) -> Fault | None:
+    """Adds to `unchecked` the positions of those that cannot be run by themselves."""
+    for position, conversion in enumerate(conversions):
         for trial in conversion.trials():
             key = content_key(version, conversion.key, graph_hash(trial.graph))
             if conversion.builtin and passed.get(key) is not None:
@@ -53,9 +73,7 @@ def check_conversions(reference: Reference, results: Verification, version: str)
                     passed.put(key, b"")
                 break
         else:
-            results.unchecked_conversions.append(str(conversion.source))
-            continue
-        results.conversions += 1
+            unchecked.append(position)
     return None
 
 

@@ -23,6 +23,8 @@ from truefuse.verify.trace import Trace
 
 # These count operations and not seconds, so that what is checked does not depend on the machine's load.
 _COSTLY = {"cpu": 3e10, "cuda": 1e13}
+_WIDENED = 4
+"""How many times as long a check takes if the source must also run in float64, for which it has no fast kernels."""
 _WORTH_SHARING = {"cpu": 1e9, "cuda": math.inf}
 """Above this, one call of the engine shows both its values and its boundary."""
 
@@ -44,9 +46,8 @@ def check_engine(
     for first in whole_model_probes(subject.graph, examples, settings.generated or not examples):
         for probe in first.and_fallbacks():
             attempt = Attempt(probe.name, {name: list(x.shape) for name, x in probe.inputs.items()}, "matches")
-            if probe.optional and is_costly(subject) and results.attempts[0].outcome != "skipped":
-                attempt.outcome = "skipped"
-                attempt.note = f"a run takes {subject.flops / 1e9:.0f} GFLOP, and the example is varied already"
+            if probe.optional and (cost := _too_costly_to_repeat(subject, results.attempts[0])):
+                attempt.outcome, attempt.note = "skipped", f"{cost}, and the example is varied already"
                 break
             try:
                 fault = checker.consult(reference, probe, attempt)
@@ -60,9 +61,17 @@ def check_engine(
     return None
 
 
-def is_costly(subject: Subject) -> bool:
+def _too_costly_to_repeat(subject: Subject, example: Attempt) -> str:
+    """Why, or nothing if it is not."""
+    widened = any(output.source_error is not None for output in example.outputs)
+    if example.outcome == "skipped" or not is_costly(subject, _WIDENED if widened else 1):
+        return ""
+    return f"a run takes {subject.flops / 1e9:.0f} GFLOP" + " and must be repeated in wider floats" * widened
+
+
+def is_costly(subject: Subject, times: float = 1) -> bool:
     """Whether a run takes so long, beside the build, that none is made which is not needed."""
-    return subject.flops > _COSTLY[subject.engine.target.kind]
+    return subject.flops * times > _COSTLY[subject.engine.target.kind]
 
 
 class _Checker:
