@@ -64,7 +64,8 @@ def test_nothing_below_the_frontends_knows_where_a_graph_came_from(edges):
     ("statement", "absent"),
     [
         ("import truefuse", ["torch", "triton", "onnx", "numpy"]),
-        ("from truefuse import Engine", ["torch", "triton", "onnx", "cuda", "truefuse.backends"]),
+        ("from truefuse import Engine", ["torch", "triton", "onnx", "cuda", "ml_dtypes", "truefuse.backends"]),
+        ("from truefuse import compile", ["onnx", "ml_dtypes"]),
         ("import truefuse.cli", ["torch", "triton"]),
         ("from truefuse.onnx import InferenceSession", ["torch", "triton"]),
     ],

@@ -5,9 +5,10 @@ from __future__ import annotations
 import enum
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 import torch
+
+from truefuse.ir.dtype import numpy_named
 
 __all__ = ["DeviceType", "EngineCapability", "dtype", "memory_format"]
 
@@ -15,15 +16,18 @@ __all__ = ["DeviceType", "EngineCapability", "dtype", "memory_format"]
 class _Convertible(enum.Enum):
     """An enum whose members stand for, and compare equal to, values of other libraries."""
 
-    def _equivalents(self) -> tuple[Any, ...]:
-        return ()
+    def _equivalent(self, kind: type) -> Any:
+        """What stands for this member among the instances of `kind`, or None."""
+        twin = getattr(torch, self._value_, None) if kind in (torch.dtype, torch.memory_format) else self
+        return twin if isinstance(twin, kind) else None
 
     @classmethod
     def _from(cls, value: Any, use_default: bool = False) -> Self:
         if isinstance(value, type) and issubclass(value, np.generic):
             value = np.dtype(value)
         for member in cls:
-            if value is member or any(type(value) is type(twin) and value == twin for twin in member._equivalents()):
+            twin = member._equivalent(type(value))
+            if twin is value is not None or (isinstance(twin, np.dtype) and twin == value):
                 return member
         if use_default:
             return next(iter(cls))
@@ -39,9 +43,8 @@ class _Convertible(enum.Enum):
     def to(self, kind: type, use_default: bool = False) -> Any:
         """This member as an instance of `kind`, such as `torch.dtype`. `use_default` stands in the enum's first."""
         for member in (self, next(iter(type(self)))) if use_default else (self,):
-            for twin in (member, *member._equivalents()):
-                if isinstance(twin, kind):
-                    return twin
+            if (twin := member._equivalent(kind)) is not None:
+                return twin
         raise TypeError(f"{self} has no equivalent {kind.__module__}.{kind.__name__}")
 
     def try_to(self, kind: type, use_default: bool = False) -> Any:
@@ -55,7 +58,7 @@ class _Convertible(enum.Enum):
 
     def __hash__(self) -> int:
         # Equal things must hash alike, so that `torch.half in {dtype.f16}` holds.
-        return hash((*self._equivalents(), self._name_)[0])
+        return hash(getattr(torch, self._value_, self._name_))
 
 
 class dtype(_Convertible):
@@ -75,11 +78,10 @@ class dtype(_Convertible):
     f8 = fp8 = float8 = "float8_e4m3fn"
     f4 = fp4 = float4 = "float4_e2m1fn_x2"
 
-    def _equivalents(self) -> tuple[Any, ...]:
-        name = self._value_
-        if name == "unknown":
-            return ()
-        return getattr(torch, name), np.dtype(getattr(ml_dtypes, name.removesuffix("_x2"), name))
+    def _equivalent(self, kind: type) -> Any:
+        if issubclass(kind, np.dtype) and self._value_ != "unknown":
+            return numpy_named(self._value_.removesuffix("_x2"))
+        return super()._equivalent(kind)
 
 
 class memory_format(_Convertible):
@@ -98,9 +100,6 @@ class memory_format(_Convertible):
     cdhw32 = "cdhw32"
     dla_linear = "dla_linear"
     dla_hwc4 = "dla_hwc4"
-
-    def _equivalents(self) -> tuple[Any, ...]:
-        return (getattr(torch, self._value_),) if hasattr(torch, self._value_) else ()
 
 
 class DeviceType(_Convertible):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-import ml_dtypes
 import numpy as np
 
 from truefuse.build.report import NodeNote
 from truefuse.engine import Engine
 from truefuse.ir import DType, Graph, Node, Op, Source, Value
+from truefuse.ir.dtype import finfo
 from truefuse.passes.precision import Autocast, Narrowing
 from truefuse.verify.bounds import MOVES, cone
 from truefuse.verify.interpreted import Interpreted
@@ -104,7 +104,7 @@ class PrecisionChoice:
         return bool(fresh)
 
     def _keep_out_of_range(self) -> None:
-        limits = ml_dtypes.finfo(self.settings.dtype.numpy)
+        limits = finfo(self.settings.dtype.numpy)
         most, least = float(limits.max) / _HEADROOM, float(limits.smallest_normal) * _HEADROOM
         reach, name = self._ranges(), self.settings.dtype.value
 
@@ -186,7 +186,7 @@ class PrecisionChoice:
 
         try_run(self.reference, inputs, tap=Tap(floats, observe, engine_draws(subject, inputs, {})))
         stops = dict.fromkeys((*errors, *subject.graph.inputs))
-        rounding = float(ml_dtypes.finfo(self.settings.dtype.numpy).eps) / 2
+        rounding = float(finfo(self.settings.dtype.numpy).eps) / 2
         changed = False
         for value in sorted((x for x in errors if errors[x] > self.budget), key=lambda x: x.node.serial):
             nodes = cone([value], stops)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from truefuse.errors import UnsupportedError
@@ -31,8 +31,7 @@ class DType(enum.Enum):
     F64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-        self.itemsize: int = self.numpy.itemsize
+        self.itemsize: int = 2 if name == "bfloat16" else np.dtype(name).itemsize
         self.is_float = "float" in name
         self.is_integer = "int" in name
         self.is_unsigned = name.startswith("uint")
@@ -46,15 +45,16 @@ class DType(enum.Enum):
     @staticmethod
     def of(dtype: Any) -> DType:
         """The type for a NumPy dtype or its name."""
-        # NumPy works out a dtype's name afresh each time, in Python.
-        if isinstance(dtype, np.dtype) and dtype in _BY_NUMPY:
-            return _BY_NUMPY[dtype]
-        name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        name = dtype if isinstance(dtype, str) else _name_of(np.dtype(dtype))
         try:
             return DType(name)
         except ValueError:
             known = ", ".join(member.value for member in DType)
             raise UnsupportedError(f"dtype {name} is not supported; the supported ones are {known}") from None
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return numpy_named(self.value)
 
     @property
     def wide(self) -> DType:
@@ -81,4 +81,25 @@ class DType(enum.Enum):
         return bool(number)
 
 
-_BY_NUMPY = {member.numpy: member for member in DType}
+def numpy_named(name: str) -> np.dtype[Any]:
+    """Also for the types that NumPy lacks. Importing `ml_dtypes` can take seconds, so only they pay for it."""
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def finfo(dtype: np.dtype[Any]) -> np.finfo[Any]:
+    """`np.finfo`, also for the types that NumPy lacks."""
+    if hasattr(np, dtype.name):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    # NumPy works out a dtype's name afresh each time, in Python.
+    return dtype.name

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from truefuse.ir import DType, Value
+from truefuse.ir.dtype import finfo
 from truefuse.ops.creation import bitcast, cast
 from truefuse.ops.elementwise import abs, clip, equal, isnan, maximum, round, where
 
@@ -32,7 +32,7 @@ def dequantize(x: Value, scale: Value, zero_point: Value | None = None) -> Value
 
 def round_to_float(x: Value, format: np.dtype[Any], saturate: bool) -> Value:
     """Float32 or float64 `x`, rounded to the nearest number of a narrow float format, with ties to even."""
-    info = ml_dtypes.finfo(format)
+    info = finfo(format)
     largest = float(info.max)
     with np.errstate(all="ignore"):
         overflow, nan, minus_zero = np.array([math.inf, math.nan, -0.0], np.float32).astype(format).astype(float)

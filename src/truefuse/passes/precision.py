@@ -12,10 +12,9 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-import ml_dtypes
-
 from truefuse.errors import UnsupportedError
 from truefuse.ir import DType, Graph, Node, Op, Source, Tracer, Value, coming_from, primitives, sym
+from truefuse.ir.dtype import finfo
 from truefuse.ir.graph import HOST_OPS, emit
 from truefuse.passes.rewrite import inside_out
 
@@ -193,7 +192,7 @@ class _Rewriter:
     def _moves(self, node: Node) -> bool:
         """Whether `node` only picks elements of its first operand, and fills in nothing that the type cannot hold."""
         fill = abs(node.attrs.get("fill") or 0)
-        return node.op in (*_VIEWS, Op.GATHER) and not float(ml_dtypes.finfo(self.dtype.numpy).max) < fill < math.inf
+        return node.op in (*_VIEWS, Op.GATHER) and not float(finfo(self.dtype.numpy).max) < fill < math.inf
 
     def _retyped(self, node: Node, operands: list[Value]) -> Value:
         numbers = {key: self.dtype.convert(node[key]) for key in ("fill", "value") if node.attrs.get(key) is not None}

@@ -46,7 +46,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A contiguous copy."""
     copy = np.array(array, order="C")
-    is_bfloat = copy.dtype == DType.BF16.numpy
+    is_bfloat = copy.dtype.type.__name__ == "bfloat16"
     return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16) if is_bfloat else torch.from_numpy(copy)
 
 

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import torch
 
 from truefuse import ops
@@ -17,6 +16,7 @@ from truefuse.frontends.aten.promotion import Operand, aligned, as_value, floati
 from truefuse.frontends.aten.registry import Call, converts
 from truefuse.frontends.aten.tables.views import expand
 from truefuse.ir import DType, Value
+from truefuse.ir.dtype import finfo
 
 Elementwise = Callable[..., Value]
 
@@ -234,7 +234,7 @@ def lerp(start: Value, end: Value, weight: Operand) -> Value:
 def nan_to_num(x: Value, nan: float | None, positive: float | None, negative: float | None) -> Value:
     if not x.dtype.is_float:
         return x
-    top = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    top = float(finfo(x.dtype.numpy).max)
     result = ops.where(ops.equal(x, math.inf), top if positive is None else positive, x)
     result = ops.where(ops.equal(x, -math.inf), -top if negative is None else negative, result)
     return ops.where(ops.isnan(x), 0 if nan is None else nan, result)
