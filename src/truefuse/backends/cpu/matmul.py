@@ -1,7 +1,7 @@
 """Matmuls and convolutions on register tiles.
 
 A piece is a block of rows times one panel of columns. Rows are read in place through a table of pointers, one for each
-row and tap, and are copied only if their elements are not adjacent float32 values. The store hooks run on a few tiles
+row and tap, and are copied only if their elements are not adjacent values of the type that is summed. The store hooks run on a few tiles
 at a time, while the sums are in the first-level cache.
 """
 
@@ -28,6 +28,8 @@ _LONGEST_CHUNK = 768
 _SHORTEST_RUN = 8
 """A row's taps are copied side by side if each is shorter than this."""
 
+_FEW_ROWS = 16
+
 
 @dataclass(frozen=True)
 class Blocking:
@@ -40,13 +42,19 @@ class Blocking:
 
 def suits(kernel: Contraction, isa: Isa) -> bool:
     """Whether tiles beat plain loops. They need columns to share each load, and rows to repay packing at run time."""
-    if kernel.dtype.wide is not DType.F32 or not kernel.n or not kernel.k:
+    if kernel.dtype.wide not in (DType.F32, DType.F64, DType.I32) or not kernel.n or not kernel.k:
         return False
-    if sym.bounds(extent(kernel.n))[1] * 4 <= isa.lanes and sym.hint(kernel.k[-1].extent) >= 2 * isa.lanes:
+    if sym.bounds(extent(kernel.n))[1] * 4 <= isa.lanes and _suits_dot_products(kernel, isa):
         return False
     if kernel.windows and kernel.batch and sym.hint(extent(kernel.n)) * sym.hint(kernel.k[-1].extent) < 16:
         return False
     return packing.is_packable(kernel.b, kernel.n + kernel.k) or sym.bounds(extent(kernel.m))[1] >= 4
+
+
+def _suits_dot_products(kernel: Contraction, isa: Isa) -> bool:
+    """Whether plain loops could run the sum along the lanes."""
+    last, loads = kernel.k[-1], (x for x in body.walk(kernel.a, kernel.b) if isinstance(x, Load))
+    return sym.hint(last.extent) >= 2 * isa.lanes and all(typical_step(x.offset, last) <= 1 for x in loads)
 
 
 def with_planes_apart(kernel: Contraction) -> Contraction:
@@ -70,10 +78,12 @@ def blocking(kernel: Contraction, isa: Isa, threads: int) -> Blocking:
     # The hint of a symbolic size may be far too small, and a block that is too large for the rows costs little.
     m = m if sym.is_static(extent(kernel.m)) else int(min(max(m, 192), sym.bounds(extent(kernel.m))[1]))
     packed, taps = packing.is_packable(kernel.b, kernel.n + kernel.k), _split(kernel)[0]
-    row_bytes = 4 * k / (sym.hint(extent(taps)) if taps else 1)
+    # Few rows wait for their weights, so those stay narrow. Many would pay for widening them over and over.
+    stored = kernel.dtype if packed and m <= _FEW_ROWS else kernel.dtype.wide
+    row_bytes = stored.wide.itemsize * k / (sym.hint(extent(taps)) if taps else 1)
     found = []
-    for tile in tiles.tiles(isa):
-        panels, panel_bytes = math.ceil(n / tile.columns), 4 * k * tile.columns
+    for tile in tiles.tiles(isa, stored):
+        panels, panel_bytes = math.ceil(n / tile.columns), k * tile.step_bytes
         for rows in {tiles.even_length(m, tile.rows * count, tile.rows) for count in (4, 8, 12, 16, 24, 32, 48, 64)}:
             blocks = math.ceil(m / rows)
             compute = tile.cycles(math.ceil(m / blocks), k)
@@ -103,12 +113,12 @@ def _split(kernel: Contraction) -> tuple[Vars | None, Vars]:
         first += 1
     taps, run = k[:first], k[first:]
     long_enough = not taps or (sym.hint(extent(run)) >= _SHORTEST_RUN and sym.is_static(extent(taps)))
-    return (taps, run) if a.arg.dtype is DType.F32 and run and long_enough else (None, adjacent)
+    return (taps, run) if a.arg.dtype is kernel.dtype.wide and run and long_enough else (None, adjacent)
 
 
 class _Product:
     def __init__(self, kernel: Contraction, isa: Isa, plan: Blocking) -> None:
-        self.tile, self.block_rows = plan.tile, plan.rows
+        self.tile, self.block_rows, self.dtype = plan.tile, plan.rows, kernel.dtype.wide
         self.row, self.column = sym.loop_var("row", extent(kernel.m)), sym.loop_var("column", extent(kernel.n))
         self.flat = {**merged(kernel.m, self.row), **merged(kernel.n, self.column)}
         self.panel = sym.loop_var("panel", sym.ceildiv(self.column.extent, self.tile.columns))
@@ -117,9 +127,11 @@ class _Product:
         if isinstance(kernel.b, Load) and packing.is_packable(kernel.b, kernel.n + kernel.k):
             batch = tuple(var for var in kernel.batch if var in kernel.b.vars)
             self.packing = packing.Panels(
-                kernel.b.arg.position, kernel.b.offset, batch, kernel.n, kernel.k, self.tile.columns
+                kernel.b.arg.position, kernel.b.offset, batch, kernel.n, kernel.k, self.tile.columns, self.tile.stored
             )
-            kernel, self.weights = packing.with_packed_argument(kernel, extent((*batch, self.panel)) * self.panel_size)
+            kernel, self.weights = packing.with_packed_argument(
+                kernel, self.packing, extent((*batch, self.panel)) * self.panel_size
+            )
         self.kernel, self.writer = kernel, VectorWriter(kernel, isa)
         self.taps, self.run = _split(kernel)
         self.tap_count = sym.hint(extent(self.taps or ()))
@@ -129,7 +141,7 @@ class _Product:
         kernel, writer = self.kernel, self.writer
         block = sym.loop_var("block", sym.ceildiv(self.row.extent, self.block_rows))
         masked = self.taps is not None and getattr(kernel.a, "mask", body.TRUE) is not body.TRUE
-        table = RowTable(writer, self.block_rows * self.tap_count, self.depth if masked else 0)
+        table = RowTable(writer, self.block_rows * self.tap_count, self.depth if masked else 0, self.dtype)
         # Groups and heads interleave in memory, so they take turns on one block of rows while that is cached.
         offset = kernel.a.offset if isinstance(kernel.a, Load) and kernel.m else 0
         near = [
@@ -158,7 +170,7 @@ class _Product:
             return
         # An odd number of cache lines for each row keeps a tile's rows in different sets of the cache.
         step = sym.ceildiv(self.depth, 32) * 32 + 16
-        copy, outer = writer.reserve("copy", DType.F32, self.block_rows * step), k[: len(k) - len(self.run)]
+        copy, outer = writer.reserve("copy", self.dtype, self.block_rows * step), k[: len(k) - len(self.run)]
         run = sym.loop_var("run", extent(self.run))
         element = body.substitute(self.kernel.a, {**self.flat, **merged(self.run, run)})
         table.point_into(copy, self.block_rows, step)
@@ -188,7 +200,7 @@ class _Product:
     def _multiply(self, table: RowTable, first: Var, count: Size) -> None:
         writer, tile, (chunk, chunk_taps, chunk_depth) = self.writer, self.tile, self._chunks()
         group_rows = 2 * tile.rows
-        sums = writer.reserve("sums", DType.F32, (group_rows if chunk.extent == 1 else self.block_rows) * tile.columns)
+        sums = writer.reserve("sums", self.dtype, (group_rows if chunk.extent == 1 else self.block_rows) * tile.columns)
         left, width = stretch(writer, "first_column", self.panel, tile.columns, self.column.extent)
         panel = self._panel(left, width)
         with writer.loop(chunk):
@@ -197,19 +209,24 @@ class _Product:
             start = chunk % cuts * chunk_depth
             depth = sym.minimum(chunk_depth, self.depth - start)
             here = writer.define(
-                "const f32 *", f"{panel} + {writer.index((tap * self.depth + start) * tile.columns)}", "panel"
+                f"const {tile.stored} *",
+                f"{panel} + {writer.index((tap * self.depth + start) * tile.columns)}",
+                "panel",
             )
             # While the block's tiles run, the next stretch of the weights arrives in the second-level cache.
-            pace = min(math.ceil(4 * tile.columns * tile.rows / self.block_rows), 64) if self.packing else 0
+            pace = min(math.ceil(tile.step_bytes * tile.rows / self.block_rows), 64) if self.packing else 0
             with writer.loop(group := sym.loop_var("group", sym.ceildiv(count, group_rows)), 0, group.extent):
                 done = group * group_rows
                 rows, held = sym.minimum(group_rows, count - done), 0 if chunk.extent == 1 else done * tile.columns
                 result = Load(sums, held + (self.row - first - done) * tile.columns + self.column - left, body.TRUE)
                 stores = with_result(self.kernel.stores, result, self.flat)
-                soon = f"(char *){here} + {writer.index(taps * depth * (4 * tile.columns + 2 * pace * group))}"
+                soon = f"(char *){here} + {writer.index(taps * depth * (tile.step_bytes + 2 * pace * group))}"
                 if self._streams_rows():
                     entry = writer.index(done * self.tap_count + tap)
-                    soon, pace = f"{table.pointer}[{entry}] + {writer.index(group_rows * self.depth)}", 4 * tile.rows
+                    soon, pace = (
+                        f"{table.pointer}[{entry}] + {writer.index(group_rows * self.depth)}",
+                        self.dtype.itemsize * tile.rows,
+                    )
                 tiles.multiply(
                     writer,
                     tile,
@@ -233,7 +250,7 @@ class _Product:
     def _streams_rows(self) -> bool:
         """Whether the weights stay cached, and it is the rows, one after another in memory, that are worth fetching."""
         a = body.substitute(self.kernel.a, self.flat)
-        resident = sym.hint(4 * self.panel.extent * self.panel_size) <= tiles.PRIVATE_CACHE // 2
+        resident = sym.hint(self.tile.stored.itemsize * self.panel.extent * self.panel_size) <= tiles.PRIVATE_CACHE // 2
         return (
             resident
             and self.taps == ()
@@ -264,7 +281,7 @@ class _Product:
         writer = self.writer
         if self.packing:
             return writer.address(self.weights, packing.position((*self.packing.batch, self.panel)) * self.panel_size)
-        copy = writer.reserve("panel", DType.F32, self.panel_size)
+        copy = writer.reserve("panel", self.dtype, self.panel_size)
         start = Store(copy, 0, body.substitute(self.kernel.b, self.flat))
         tiles.pack_panel(writer, self.tile, start, self.kernel.k, self.column, left, width)
         return writer.pointers[copy]

@@ -62,6 +62,7 @@ def _guarded(node: Scalar) -> Iterator[_Guarded]:
     for atoms, factor in sym.terms(load.offset):
         if factor == 1 and len(atoms) == 1 and isinstance(column := atoms[0], Indirect):
             choice = column.position
-            if isinstance(choice, Apply) and choice.fn == "where" and choice.args[2] is const(0, choice.dtype):
-                if set(body.conjuncts(choice.args[0])) <= set(body.conjuncts(condition)):
-                    yield _Guarded(node, load.arg, load.offset - column, column, choice.args[1])
+            if not isinstance(choice, Apply) or choice.fn != "where" or choice.args[2] is not const(0, choice.dtype):
+                continue
+            if set(body.conjuncts(choice.args[0])) <= set(body.conjuncts(condition)):
+                yield _Guarded(node, load.arg, load.offset - column, column, choice.args[1])

@@ -15,7 +15,7 @@ from truefuse.schedule.kernel import Contraction, Vars, by_stride, extent
 
 @dataclass(frozen=True)
 class Panels:
-    """The weights at `offset` of an argument, as float32 [batch][panel][k][`columns` of n], padded with zeros."""
+    """The weights at `offset` of an argument, as `dtype` [batch][panel][k][`columns` of n], padded with zeros."""
 
     source: int
     offset: Size
@@ -23,6 +23,7 @@ class Panels:
     n: Vars
     k: Vars
     columns: int
+    dtype: DType
 
     def matrices(self, flat: Value) -> Value:
         """The weights as [batch, n, k]."""
@@ -38,10 +39,10 @@ class Panels:
         return primitives.reshape(chosen, [extent(self.batch), extent(self.n), extent(self.k)])
 
     def __call__(self, flat: Value) -> Value:
-        matrices = primitives.cast(self.matrices(flat), DType.F32)
+        matrices = primitives.cast(self.matrices(flat), self.dtype)
         count, width, depth = matrices.shape
         panels = sym.ceildiv(width, self.columns)
-        padding = ops.zeros([count, panels * self.columns - width, depth], DType.F32)
+        padding = ops.zeros([count, panels * self.columns - width, depth], self.dtype)
         padded = primitives.reshape(primitives.concat([matrices, padding], 1), [count, panels, self.columns, depth])
         return primitives.transpose(padded, [0, 1, 3, 2])
 
@@ -58,11 +59,11 @@ def is_packable(b: Scalar, variables: Sequence[Var]) -> bool:
     return not sym.symbols(b.offset, *(var.extent for var in (*b.vars, *variables) if not var.is_symbol))
 
 
-def with_packed_argument(kernel: Contraction, size: Size) -> tuple[Contraction, Arg]:
+def with_packed_argument(kernel: Contraction, panels: Panels, size: Size) -> tuple[Contraction, Arg]:
     """The kernel with an argument for its packed weights. That replaces the plain ones unless a hook reads them too."""
     assert isinstance(kernel.b, Load)
     plain, rest = kernel.b.arg, dataclasses.replace(kernel, b=body.TRUE)
     shared = any(isinstance(node, Load) and node.arg == plain for node in rest.nodes)
-    packed = Arg(len(kernel.args) if shared else plain.position, DType.F32, size, constant=True)
+    packed = Arg(len(kernel.args) if shared else plain.position, panels.dtype, size, constant=True)
     args = (*kernel.args[: packed.position], packed, *kernel.args[packed.position + 1 :])
     return dataclasses.replace(kernel, args=args), packed

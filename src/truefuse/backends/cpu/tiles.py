@@ -29,35 +29,51 @@ PRIVATE_CACHE = 512 << 10
 _MOST_ROWS = 8
 """Each row takes a general register for its pointer."""
 
+_ROWS_AHEAD = 16
+
 
 @dataclass(frozen=True)
 class Tile:
-    """Sums for `rows` rows of `vectors` vectors, held in registers."""
+    """Sums for `rows` rows of `vectors` registers of `lanes` elements. Its panels hold the type `stored`."""
 
     rows: int
     vectors: int
     lanes: int
+    stored: DType
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
 
     @property
+    def step_bytes(self) -> int:
+        """What one step of k reads from a panel."""
+        return self.columns * self.stored.itemsize
+
+    @property
+    def name(self) -> str:
+        return f"tf_multiply_{self.stored}_{self.vectors}"
+
+    @property
     def routine(self) -> Routine:
-        return Routine("tile.c", (f"-DROWS={self.rows}", f"-DVECTORS={self.vectors}"))
+        shape = (f"-DNAME={self.name}", f"-DROWS={self.rows}", f"-DVECTORS={self.vectors}")
+        types = (f"-DELEMENT={self.stored.wide}", f"-DSTORED={self.stored}", *["-DHALVES"] * self.stored.is_half)
+        return Routine("tile.c", shape + types)
 
     def cycles(self, rows: int, depth: int) -> float:
         """For `rows` rows and one panel, on a core that starts two FMAs, two loads or four instructions a cycle."""
         count = math.ceil(rows / self.rows)
         each = rows / count
-        fmas, loads = each * self.vectors, each + self.vectors + self.columns / 16 + 1
+        fmas, loads = each * self.vectors, each + self.vectors + self.step_bytes / 64 + 1
         return count * (depth * max(fmas / 2 + loads / 16, loads / 2, (fmas + loads + 3) / 4, 4) + fmas + 30)
 
 
-def tiles(isa: Isa) -> list[Tile]:
+def tiles(isa: Isa, stored: DType = DType.F32) -> list[Tile]:
     """A tile leaves registers for one row of the panel and for one element of the other operand."""
     shapes = ((min((isa.registers - 1) // vectors - 1, _MOST_ROWS), vectors) for vectors in range(1, 6))
-    return [Tile(rows, vectors, isa.lanes) for rows, vectors in shapes if rows >= 4]
+    found = (Tile(rows, vectors, isa.lanes * 4 // stored.wide.itemsize, stored) for rows, vectors in shapes)
+    # The store hooks take `isa.lanes` columns at a time, whatever their type.
+    return [tile for tile in found if tile.rows >= 4 and tile.columns % isa.lanes == 0]
 
 
 def best_tile(isa: Isa, rows: int, columns: int, depth: int) -> Tile:
@@ -71,7 +87,8 @@ def multiply(writer: Writer, tile: Tile, wanted: Wanted | None = None, /, **fiel
     fields["wanted"], fields["wanted_end"] = (wanted.first, wanted.end) if wanted else (0, 0)
     writer.links.add(tile.routine)
     listed = [f".{name} = {x if isinstance(x, str) else writer.index(x)}" for name, x in fields.items()]
-    with writer.block(f"tf_multiply_{tile.vectors}(&(product)", closing=");"):
+    writer.line(f"multiplier {tile.name};")
+    with writer.block(f"{tile.name}(&(product)", closing=");"):
         for item in listed:
             writer.line(f"{item},")
 
@@ -106,16 +123,16 @@ def lines(arg: Arg, count: int) -> int:
 
 
 class RowTable:
-    """Pointers to runs of `depth` floats, in scratch memory. A run that is masked off points at zeros."""
+    """Pointers to runs of `depth` elements, in scratch memory. A run that is masked off points at zeros."""
 
-    def __init__(self, writer: Writer, count: Size, depth: Size = 0) -> None:
+    def __init__(self, writer: Writer, count: Size, depth: Size = 0, dtype: DType = DType.F32) -> None:
         self.writer = writer
-        self.pointer = writer.reserve_as("rows", "const f32 *", 8 * count)
-        self.zeros = writer.reserve("zeros", DType.F32, depth) if depth != 0 else None
+        self.pointer = writer.reserve_as("rows", f"const {dtype} *", 8 * count)
+        self.zeros = writer.reserve("zeros", dtype, depth) if depth != 0 else None
 
     def clear_zeros(self) -> None:
         if self.zeros:
-            size = self.writer.index(4 * self.zeros.size)
+            size = self.writer.index(self.zeros.dtype.itemsize * self.zeros.size)
             self.writer.line(f"__builtin_memset({self.writer.pointers[self.zeros]}, 0, {size});")
 
     def put(self, entry: Size, first: Load) -> None:
@@ -152,12 +169,15 @@ def pack_panel(writer: VectorWriter, tile: Tile, start: Store, k: Vars, n: Var, 
     """Copies `width` columns of `start.value`, from `left` on, to a panel that begins at the place `start` names."""
     if width != tile.columns:
         # What the spare columns hold does not matter, except that subnormal numbers would be slow.
-        panel, size = writer.address(start.arg, start.offset), writer.index(4 * extent(k) * tile.columns)
+        panel, size = writer.address(start.arg, start.offset), writer.index(extent(k) * tile.step_bytes)
         writer.line(f"if ({writer.index(width)} < {tile.columns}) __builtin_memset({panel}, 0, {size});")
     element = start.value
-    if not _is_transposed(element, k[-1], n, tile.lanes):
+    if element.dtype is not DType.F32 or not _is_transposed(element, k[-1], n, tile.lanes):
         with writer.loops(k), writer.vector_loop(n, left, left + width):
             writer.store(Store(start.arg, start.offset + position(k) * tile.columns + n - left, element))
+            # The hardware does not prefetch down the columns of a wide matrix.
+            for far in far_accesses([Store(start.arg, 0, element)], k[-1], n, tile):
+                writer.prefetch(far.arg, sym.substitute(far.offset, {k[-1]: k[-1] + _ROWS_AHEAD}))
         return
     corner, top = sym.loop_var("corner", n.extent), sym.loop_var("top", k[-1].extent)
     with writer.loop(corner, left, left + width, tile.lanes), writer.loops(k[:-1]), writer.loop(top, step=tile.lanes):

@@ -223,9 +223,9 @@ class VectorWriter(Writer):
         shift = sum(factor for atoms, factor in sym.terms(access.offset) if not atoms)
         key = (arg, access.offset - shift, (shift * itemsize + 128) // 256)
         if sym.hint(run) * itemsize >= 2 * _AHEAD_BYTES and not self.recall(key, access.vars):
-            self.blocks[-1].known[key] = address = self.address(arg, access.offset + _AHEAD_BYTES // itemsize)
+            self.blocks[-1].known[key] = "prefetched"
             for line in range(0, sym.hint(step) * self.width * itemsize, 64):
-                self.line(f"__builtin_prefetch({address}{f' + {line // itemsize}' * bool(line)}, 0, 2);")
+                self.prefetch(arg, access.offset + (_AHEAD_BYTES + line) // itemsize)
 
     def store(self, store: Store) -> None:
         block = self._lanes_of(store.vars)

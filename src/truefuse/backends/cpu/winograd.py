@@ -102,8 +102,8 @@ def render(kernel: Contraction, isa: Isa, plan: Blocking) -> Function:
     plane, column = sym.loop_var("plane", (side + 2) ** 2), sym.loop_var("column", extent(kernel.n))
     panel = sym.loop_var("panel", sym.ceildiv(column.extent, tile.columns))
     plane_size = channel.extent * tile.columns
-    packer = _Planes(kernel.b.arg.position, kernel.b.offset, (), kernel.n, kernel.k, tile.columns, side)
-    kernel, weights = packing.with_packed_argument(kernel, extent((panel, plane)) * plane_size)
+    packer = _Planes(kernel.b.arg.position, kernel.b.offset, (), kernel.n, kernel.k, tile.columns, DType.F32, side)
+    kernel, weights = packing.with_packed_argument(kernel, packer, extent((panel, plane)) * plane_size)
     counters = _tile_counters(kernel, side)
     number = sym.loop_var("tile", extent(counters))
     block = sym.loop_var("block", sym.ceildiv(number.extent, plan.count))
@@ -154,7 +154,7 @@ def render(kernel: Contraction, isa: Isa, plan: Blocking) -> Function:
                 c=writer.address(sums, plane * tile.columns),
                 c_step=sums_step,
                 soon=writer.address(weights, start + plane_size),
-                soon_step=min(math.ceil(4 * tile.columns / math.ceil(plan.count / tile.rows)), 128),
+                soon_step=min(math.ceil(tile.step_bytes / math.ceil(plan.count / tile.rows)), 128),
             )
         with writer.loop(number, first, first + count):
             writer.unflatten(counters, number)
@@ -174,8 +174,7 @@ def render(kernel: Contraction, isa: Isa, plan: Blocking) -> Function:
                 for store in stores:
                     writer.store(store)
                 for far in tiles.far_accesses(stores, x, column, tile):
-                    ahead = writer.address(far.arg, sym.substitute(far.offset, {x: x + side}))
-                    writer.line(f"__builtin_prefetch({ahead}, 0, 2);")
+                    writer.prefetch(far.arg, sym.substitute(far.offset, {x: x + side}))
     writer.links.add(_ROUTINE)
     return Function.of("winograd", kernel, writer, extent((block, panel)), ((weights.position, packer),))
 

@@ -24,19 +24,18 @@ const sort_entry *tf_sort(sort_entry *entries, i64 count, i64 wanted);
    Memory traffic hides behind the arithmetic only if it is spread evenly. So each step of k in each tile prefetches the
    next `soon_step` bytes from `soon`, and the next of the cache lines that are listed from `wanted` to `wanted_end`. */
 typedef struct {
-    const f32 *const *rows;
+    const void *rows;
     i64 count, row_step, taps, start, depth;
-    const f32 *panel;
-    f32 *c;
+    const void *panel;
+    void *c;
     i64 c_step, accumulate;
     const void *soon;
     i64 soon_step;
     const void *const *wanted, *const *wanted_end;
 } product;
 
-/* The number is the panel's width in vectors. */
-void tf_multiply_1(const product *), tf_multiply_2(const product *), tf_multiply_3(const product *);
-void tf_multiply_4(const product *), tf_multiply_5(const product *);
+/* A kernel declares the one that it calls, since there is one for each type and width of panel. */
+typedef void multiplier(const product *);
 
 /* Adds cache lines to a list that ends at `end`, and gives its new end. */
 HELPER const void **want(const void **end, const void *first, i64 lines) {

@@ -1,13 +1,17 @@
-/* The register-tile product, compiled once for each tile of ROWS rows by VECTORS vectors. routines.h describes it. */
+/* The register-tile product, which routines.h describes. It is compiled once for each function NAME: a tile of ROWS
+   rows by VECTORS registers of type ELEMENT, whose panel holds the type STORED. */
 #include "vector.h"
 
 #define UNROLLED _Pragma("GCC unroll 8")
 #define JOINED(a, b) a##b
-#define NAMED(vectors) JOINED(tf_multiply_, vectors)
+#define WIDEN(type) JOINED(vwiden_, type)
 
-/* How far ahead of its use the panel is brought from the second-level cache into the first, in vectors.
-   Asking for every other line is enough. */
-enum { AHEAD = 1024 / sizeof(vf32) };
+typedef ELEMENT vector __attribute__((vector_size(sizeof(vf32))));
+typedef vector unaligned __attribute__((aligned(1), may_alias));
+
+/* STEPS of k make one trip of the loop, because a core that runs two threads has no instructions to spare.
+   The panel is brought from the second-level cache into the first AHEAD elements before its use. */
+enum { WIDTH = sizeof(vector) / sizeof(ELEMENT), COLUMNS = VECTORS * WIDTH, STEPS = 4, AHEAD = 1024 / sizeof(STORED) };
 
 /* How far prefetching has got, from one tile to the next. */
 typedef struct {
@@ -15,64 +19,92 @@ typedef struct {
     const void *const *wanted;
 } progress;
 
-INLINE void step(int count, vf32 sums[ROWS][VECTORS], const f32 *const *rows, i64 k, const vf32 *b) {
-    vf32 weights[VECTORS];
-    UNROLLED for (int j = 0; j < VECTORS; j++) {
-        weights[j] = b[j];
-        if (j * sizeof(vf32) % 128 == 0) __builtin_prefetch(b + AHEAD + j, 0, 3);
-    }
-    UNROLLED for (int i = 0; i < count; i++)
-        UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] += rows[i][k] * weights[j];
+INLINE vector weights_at(const STORED *b) {
+#ifdef HALVES
+    return WIDEN(STORED)(vload_u16(b));
+#else
+    return *(const unaligned *)b;
+#endif
 }
 
-INLINE void tile(int count, const product *p, const f32 *const *rows, f32 *c, progress *done) {
-    vf32 sums[ROWS][VECTORS];
+/* Left to itself, a compiler moves the sums between registers in an unrolled loop, and loads weights twice. */
+INLINE vector add_product(vector sum, vector a, vector b) {
+#ifdef __FMA__
+    if (__builtin_types_compatible_p(ELEMENT, f32)) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    else if (__builtin_types_compatible_p(ELEMENT, f64)) __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    else
+#endif
+        sum += a * b;
+    return sum;
+}
+
+INLINE void steps(int n, int count, vector sums[ROWS][VECTORS], const ELEMENT *const *rows, i64 k, const STORED *b) {
+    UNROLLED for (int step = 0; step < n; step++) {
+        vector weights[VECTORS];
+        UNROLLED for (int j = 0; j < VECTORS; j++) {
+            int at = step * COLUMNS + j * WIDTH;
+            weights[j] = weights_at(b + at);
+            if (at * sizeof *b % 64 == 0) __builtin_prefetch(b + at + AHEAD, 0, 3);
+        }
+        UNROLLED for (int i = 0; i < count; i++) {
+            vector a = rows[i][k + step] - (vector){0};
+            UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] = add_product(sums[i][j], a, weights[j]);
+        }
+        __asm__ volatile(""); /* or the prefetches of all the steps go out in one burst */
+    }
+}
+
+INLINE void tile(int count, const product *p, const ELEMENT *const *rows, ELEMENT *c, progress *done) {
+    vector sums[ROWS][VECTORS];
     UNROLLED for (int i = 0; i < count; i++)
-        UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] = (vf32){0};
-    const vf32 *b = (const vf32 *)p->panel;
+        UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] = (vector){0};
+    const STORED *b = p->panel;
     const char *soon = done->soon;
-    for (i64 tap = 0, pace = p->soon_step; tap < p->taps; tap++) {
-        const f32 *ends[ROWS];
-        UNROLLED for (int i = 0; i < count; i++) ends[i] = rows[i * p->row_step + tap] + p->start + p->depth;
-        i64 k = -p->depth, listed = imin(p->wanted_end - done->wanted, p->depth);
-        if (listed) {
-            const void *const *line = done->wanted + p->depth;
-            done->wanted += listed;
-            for (i64 stop = k + listed; k != stop; k++, b += VECTORS, soon += pace) {
-                __builtin_prefetch(line[k], 0, 2);
+    i64 whole = p->depth & -STEPS, pace = p->soon_step;
+    for (i64 tap = 0; tap < p->taps; tap++) {
+        i64 listed = imin(p->wanted_end - done->wanted, whole) & -STEPS, k = -whole;
+        const ELEMENT *ends[ROWS];
+        UNROLLED for (int i = 0; i < count; i++) ends[i] = rows[i * p->row_step + tap] + p->start + whole;
+        const void *const *line = done->wanted + whole;
+        done->wanted += listed;
+        for (i64 stop = k + listed; k != stop; k += STEPS, b += STEPS * COLUMNS) {
+            UNROLLED for (int step = 0; step < STEPS; step++, soon += pace) {
+                __builtin_prefetch(line[k + step], 0, 2);
                 __builtin_prefetch(soon, 0, 2);
-                step(count, sums, ends, k, b);
             }
+            steps(STEPS, count, sums, ends, k, b);
         }
-        for (; k; k++, b += VECTORS, soon += pace) {
+        for (i64 stride = STEPS * pace; k; k += STEPS, b += STEPS * COLUMNS, soon += stride) {
             __builtin_prefetch(soon, 0, 2);
-            step(count, sums, ends, k, b);
+            if (stride > 64) UNROLLED for (int step = 1; step < STEPS; step++) __builtin_prefetch(soon + step * pace, 0, 2);
+            steps(STEPS, count, sums, ends, k, b);
         }
+        for (i64 rest = p->depth - whole; k < rest; k++, b += COLUMNS, soon += pace) steps(1, count, sums, ends, k, b);
     }
     done->soon = soon;
     i64 c_step = p->c_step, accumulate = p->accumulate;
     UNROLLED for (int i = 0; i < count; i++, c += c_step) {
         __asm__("" : "+r"(c)); /* or the compiler works out every address beforehand, and spills them */
-        if (accumulate) UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] += vload_f32(c + j * LANES);
-        UNROLLED for (int j = 0; j < VECTORS; j++) vstore_f32(c + j * LANES, sums[i][j]);
+        if (accumulate) UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] += ((unaligned *)c)[j];
+        UNROLLED for (int j = 0; j < VECTORS; j++) ((unaligned *)c)[j] = sums[i][j];
     }
 }
 
-typedef void tile_function(const product *p, const f32 *const *rows, f32 *c, progress *done);
+typedef void tile_function(const product *p, const ELEMENT *const *rows, ELEMENT *c, progress *done);
 
-#define DEFINE_TILE(count)                                                                       \
-    static void tile_##count(const product *p, const f32 *const *rows, f32 *c, progress *done) { \
-        if (count <= ROWS) tile(count, p, rows, c, done);                                        \
+#define DEFINE_TILE(count)                                                                               \
+    static void tile_##count(const product *p, const ELEMENT *const *rows, ELEMENT *c, progress *done) { \
+        if (count <= ROWS) tile(count, p, rows, c, done);                                                \
     }
 DEFINE_TILE(1) DEFINE_TILE(2) DEFINE_TILE(3) DEFINE_TILE(4) DEFINE_TILE(5) DEFINE_TILE(6) DEFINE_TILE(7) DEFINE_TILE(8)
 
-void NAMED(VECTORS)(const product *p) {
+void NAME(const product *p) {
     static tile_function *const tiles[] = {0, tile_1, tile_2, tile_3, tile_4, tile_5, tile_6, tile_7, tile_8};
     progress done = {p->soon, p->wanted};
     for (i64 row = 0, count; row < p->count; row += count) {
         /* The last two tiles share their rows evenly, because a tile of one or two rows waits for its loads. */
         i64 left = p->count - row;
         count = left >= 2 * ROWS ? ROWS : left > ROWS ? (left + 1) / 2 : left;
-        tiles[count](p, p->rows + row * p->row_step, p->c + row * p->c_step, &done);
+        tiles[count](p, (const ELEMENT *const *)p->rows + row * p->row_step, (ELEMENT *)p->c + row * p->c_step, &done);
     }
 }
