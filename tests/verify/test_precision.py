@@ -67,6 +67,20 @@ def transformer():
     return nn.Sequential(nn.Linear(32, 32), *blocks, nn.Linear(32, 8)), torch.randn(2, 12, 32)
 
 
+def scaled_query():
+    def attend(x, a, b, c, d):
+        q, k, v = (y.unflatten(-1, (2, 16)).transpose(1, 2) for y in (a(x) * 0.25, b(x), c(x)))
+        return d(F.scaled_dot_product_attention(q, k, v, scale=1).transpose(1, 2).flatten(2))
+
+    return layers(attend, count=4), torch.randn(2, 12, 32)
+
+
+def test_a_scaled_query_is_merged_with_its_keys_and_values(device):
+    model, x = scaled_query()
+    (engine,) = truefuse.report(mixed(model, x, device=device, **HALF)[1]).engines
+    assert max(launch.flops for launch in engine.launches) >= 2 * x.numel() * 3 * 32
+
+
 @pytest.mark.parametrize("make", [convolutional, transformer])
 def test_structure_is_that_of_a_model_cast_to_half(make, device):
     model, x = make()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from truefuse.errors import UnsupportedError
 from truefuse.ir import DType, Graph, Node, Op, Source, Tracer, Value, coming_from, primitives, sym
 from truefuse.ir.dtype import finfo
 from truefuse.ir.graph import HOST_OPS, emit
-from truefuse.passes.rewrite import inside_out
+from truefuse.passes.rewrite import inside_out, number
 
 _CONTRACTIONS = (Op.MATMUL, Op.CONV, Op.ATTENTION)
 _VIEWS = (Op.RESHAPE, Op.TRANSPOSE, Op.VIEW)
@@ -73,6 +74,8 @@ class Narrowing:
         self.graph, self._users = graph, graph.users()
         self.contractions = [x for x in graph.nodes if x.op in _CONTRACTIONS and x.inputs[0].dtype is DType.F32]
         anchors = set(self.contractions)
+        readers = Counter(_base(x.inputs[0]) for x in anchors if x.op is Op.MATMUL)
+        self._siblings = {x.source for x in anchors if x.op is Op.MATMUL and readers[_base(x.inputs[0])] > 1}
         self._after = {node.output for node in anchors}
         for node in graph.nodes:
             if not self._after.isdisjoint(node.inputs):
@@ -133,6 +136,9 @@ class Narrowing:
             return True
         if user.op is Op.REDUCE:
             return value.node.op is not Op.ELEMENTWISE
+        # Layers are merged only if their results have one type, and often Q alone is scaled.
+        if value.node.source in self._siblings and any(number(x) is not None for x in readers[0].inputs):
+            return True
         return len(readers) > 1 or any(x is not value and x in self._after for x in user.inputs)
 
 
