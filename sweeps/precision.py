@@ -4,14 +4,21 @@ python -m sweeps.precision [--device cuda] [--dtype bfloat16] [--jobs 4] [--html
 
 Without names it runs the pretrained models, whose weights come from the Hugging Face hub or its local cache. Each must
 stay finite and close to float32, and pick the same class or token wherever float32's margin is clear. A workload of the
-zoo, or "zoo" for all, must run within 10% of the time of a build from the model cast to the 16-bit type.
+zoo, "zoo" for all, or a shrunk architecture must run within 10% of the time of a build from the model cast to the
+16-bit type. The two are built in processes of their own, and timed in turns.
 """
 
 import argparse
-import copy
+import collections
+import contextlib
+import math
 import multiprocessing
+import multiprocessing.connection
+import os
+import re
 import statistics
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -23,11 +30,15 @@ import transformers as hf
 
 import truefuse
 from benchmarks import zoo
+from sweeps import models
 from sweeps.models import Tensors
 
 CLOSE = {"float16": 0.01, "bfloat16": 0.05}
 CLEAR_MARGIN = {"float16": 0.1, "bfloat16": 0.8}
 MOST_SLOWDOWN = 1.1
+ROUNDS = 5
+CANNOT_BE_CAST = {*zoo.FLOAT32_ON_GPU, "raft"}
+"""Their own code mixes in float32, so they are timed against a float32 build."""
 
 SENTENCES = [
     "A gorgeous, witty film that earns every one of its tears.",
@@ -75,8 +86,8 @@ PRETRAINED = {
 
 
 def compile_mixed(name, model, inputs, options):
-    precisions = {getattr(torch, options.dtype)}
-    compiled = truefuse.compile(model, inputs, enabled_precisions=precisions, require_full_compilation=True)
+    settings = {"enabled_precisions": {getattr(torch, options.dtype)}, "optimization_level": options.optimization_level}
+    compiled = truefuse.compile(model, inputs, require_full_compilation=True, **settings)
     if options.html:
         options.html.mkdir(parents=True, exist_ok=True)
         truefuse.report(compiled).save_html(options.html / f"{name.rpartition('/')[2]}.html")
@@ -95,63 +106,108 @@ def accuracy(name, options):
     report = truefuse.report(compiled)
     passed = report.verified and error <= CLOSE[options.dtype] and bool(clear.any() and same.all())
     summary = f"error {error:.2%}, the same top class in {int(same.sum())} of {len(same)} clear cases"
-    return passed, f"{summary}, {len(report.kept_in_float32)} nodes kept in float32"
+    return passed, f"{summary}, {kept_in_float32(report)}"
 
 
-def speed(name, options, turn):
-    model, inputs = zoo.load(name)
+def build(name, is_mixed, options):
+    """A call of the mixed build or of its peer, whether all is well with it, and a summary."""
+    model, inputs = zoo.load(name) if name in zoo.WORKLOADS else models.load(name)
     model, inputs = model.to(options.device), [x.to(options.device) for x in inputs]
-    compiled = compile_mixed(name, model, inputs, options)
-    calls, dtype = [partial(compiled, *inputs)], getattr(torch, options.dtype)
-    if name in zoo.FLOAT32_ON_GPU:
-        peer, narrow = truefuse.compile(model, inputs, verify=False), inputs
+    if is_mixed:
+        compiled = compile_mixed(name, model, inputs, options)
+        report = truefuse.report(compiled)
+        (engine,) = report.engines
+        summary = f"mixed, error {engine.precision_error or 0:.2%}, {kept_in_float32(report)}"
     else:
-        narrow = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
-        peer = truefuse.compile(copy.deepcopy(model).to(dtype), narrow, verify=False)
-    turn()
-    mixed, other = median_seconds([*calls, partial(peer, *narrow)], options.device)
-    (engine,), against = truefuse.report(compiled).engines, "float32" if name in zoo.FLOAT32_ON_GPU else "the cast"
-    summary = (
-        f"{mixed * 1e3:.3f} ms in {len(engine.launches)} kernels, {mixed / other:.2f}× {against} "
-        f"({truefuse.report(peer).kernel_count} kernels), error {engine.precision_error:.2%}"
-    )
-    return engine.verification.passed and mixed <= MOST_SLOWDOWN * other, summary
+        dtype = torch.float32 if name in CANNOT_BE_CAST else getattr(torch, options.dtype)
+        inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+        level = options.optimization_level
+        compiled = truefuse.compile(model.to(dtype), inputs, verify=False, optimization_level=level)
+        report, summary = truefuse.report(compiled), f"all in {str(dtype).removeprefix('torch.')}"
+    summary = f"{report.kernel_count} kernels in {report.seconds:.0f} s, {summary}"
+    return partial(compiled, *inputs), report.verified or not is_mixed, summary
 
 
-def median_seconds(calls, device):
-    """Of a call and a sync, with the calls taking turns."""
-    times = [[] for _ in calls]
-    for _ in range(100 if device == "cuda" else 5):
-        for call, taken in zip(calls, times):
-            start = time.perf_counter()
-            call()
-            if device == "cuda":
-                torch.cuda.synchronize()
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken) for taken in times]
+def kept_in_float32(report):
+    reasons = collections.defaultdict(list)
+    for note in report.kept_in_float32:
+        # Reasons of one kind differ only in the names and numbers that they quote.
+        reasons[re.sub(r"\S*\d\S*|\w+ errs", "", note.reason)].append(note)
+    lines = (f"\n         {len(same)} like {same[0].name}: {same[0].reason}" for same in reasons.values())
+    return f"{len(report.kept_in_float32)} nodes kept in float32{''.join(lines)}"
 
 
-def work(name, options, built, timing, failures):
-    """Everything in a group is built before anything in it is timed, and then one thing is timed at a time."""
+def timed(call, device):
+    """The seconds of several calls, each with a sync."""
+    times = []
+    for _ in range(40 if device == "cuda" else 2):
+        start = time.perf_counter()
+        call()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+@torch.no_grad()
+def work(pipe, name, is_mixed, options):
+    """Builds and answers with (passed, summary). After that, it answers each message with times."""
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
-    warnings.filterwarnings("ignore", ".*errs by")
-    waited = []
-
-    def turn():
-        if not waited:
-            waited.append(built.wait())
-            timing.acquire()
-
+    warnings.simplefilter("ignore")
+    if options.jobs > 1:
+        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // options.jobs, 1))
     try:
-        with torch.no_grad():
-            passed, summary = accuracy(name, options) if name in PRETRAINED else speed(name, options, turn)
+        call, *verdict = (None, *accuracy(name, options)) if name in PRETRAINED else build(name, is_mixed, options)
     except Exception:
-        passed, summary = False, traceback.format_exc()
-    turn()
-    failures.value += not passed
-    print(f"{'ok' if passed else 'FAILED':6} {name}: {summary}", flush=True)
-    timing.release()
+        call, verdict = None, (False, traceback.format_exc())
+    pipe.send(verdict)
+    while call and pipe.recv():
+        pipe.send(timed(call, options.device))
+
+
+def run_group(names, options):
+    """Builds side by side, and only then times one pair after another. Gives the number of failures."""
+    context, workers, failed = multiprocessing.get_context("spawn"), {}, set()
+    deadline = time.monotonic() + options.seconds
+
+    def say(verdict, name, summary):
+        failed.update([name] * (verdict == "FAILED"))
+        print(f"{verdict:6} {name}: {summary}", flush=True)
+
+    for name in names:
+        for is_mixed in (True, False)[: 1 if name in PRETRAINED else 2]:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=work, args=(theirs, name, is_mixed, options), daemon=True)
+            process.start()
+            theirs.close()
+            workers[ours] = name, process
+    waiting = set(workers)
+    while waiting and (ready := multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))):
+        for pipe in ready:
+            waiting.remove(pipe)
+            name, (passed, summary) = workers[pipe][0], answer(pipe) or (False, "its process died")
+            say(("ok" if name in PRETRAINED else "built") if passed else "FAILED", name, summary)
+    for name, process in map(workers.get, waiting):
+        process.terminate()
+        say("FAILED", name, f"a build did not end in {options.seconds:.0f} s")
+    for name in (name for name in names if name not in failed and name not in PRETRAINED):
+        times = {pipe: [] for pipe in workers if workers[pipe][0] == name}
+        for pipe in [*times] * ROUNDS:
+            pipe.send(True)
+            times[pipe] += answer(pipe) or [math.nan]
+        mixed, peer = map(statistics.median, times.values())
+        summary = f"{mixed * 1e3:.3f} ms against {peer * 1e3:.3f} ms, or {mixed / peer:.2f}×"
+        say("ok" if mixed <= MOST_SLOWDOWN * peer else "FAILED", name, summary)
+    for _, process in workers.values():
+        process.terminate()
+        process.join()
+    return len(failed)
+
+
+def answer(pipe):
+    with contextlib.suppress(EOFError, ConnectionError):
+        return pipe.recv()
 
 
 def main():
@@ -159,24 +215,18 @@ def main():
     parser.add_argument("names", nargs="*", default=list(PRETRAINED), metavar="NAME")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dtype", default="float16", choices=list(CLOSE))
-    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--optimization-level", type=int, choices=range(6))
+    parser.add_argument("--jobs", type=int, default=1, help="how many models are built at a time")
+    parser.add_argument("--seconds", type=float, default=3600, help="after this long, what is built by then is timed")
     parser.add_argument("--html", type=Path, help="a folder for each build's report")
     options = parser.parse_args()
     names = [each for name in options.names for each in (zoo.WORKLOADS if name == "zoo" else [name])]
-    if unknown := [name for name in names if name not in {**PRETRAINED, **zoo.WORKLOADS}]:
-        parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join([*PRETRAINED, *zoo.WORKLOADS])}")
-    context = multiprocessing.get_context("spawn")
-    failures, timing = context.Value("i", 0), context.Lock()
-    for start in range(0, len(names), options.jobs):
-        group = names[start : start + options.jobs]
-        built = context.Barrier(len(group), timeout=3600)
-        workers = [context.Process(target=work, args=(name, options, built, timing, failures)) for name in group]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-            failures.value += worker.exitcode != 0
-    return failures.value > 0
+    known = [*PRETRAINED, *zoo.WORKLOADS, *models.ARCHITECTURES]
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join(known)}")
+    with tempfile.NamedTemporaryFile() as lock:
+        os.environ.setdefault("TRUEFUSE_GPU_LOCK", lock.name)
+        return sum(run_group(names[i : i + options.jobs], options) for i in range(0, len(names), options.jobs)) > 0
 
 
 if __name__ == "__main__":
