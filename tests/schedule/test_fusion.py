@@ -107,3 +107,11 @@ def test_a_table_that_is_cheap_to_spread_is_stored_small_unless_a_matmul_reads_i
 
     assert weight_sizes(lambda x, table: x + table) == [256, 256]
     assert weight_sizes(lambda x, table: x + ops.sin(table)) == weight_sizes(ops.matmul) == [256 * 256]
+
+
+def test_many_branches_of_one_input_are_each_joined_in_place():
+    def build(m):
+        x = m.input(F32, 4, 100)
+        return [ops.concat([ops.softmax(x + m.weight(F32, 100)) for _ in range(150)])]
+
+    assert all(buffer.space is not Space.SLOT for task in tasks(build) for buffer in task.buffers)

@@ -35,8 +35,10 @@ def random_launches(seed):
 
 
 @pytest.mark.parametrize("concurrent", [False, True])
-@pytest.mark.parametrize("seed", range(20))
-def test_buffers_overlap_only_if_one_is_finished_before_the_other_begins(seed, concurrent):
+@pytest.mark.parametrize("seed", range(30))
+def test_buffers_overlap_only_if_one_is_finished_before_the_other_begins(seed, concurrent, monkeypatch):
+    if seed >= 20:
+        monkeypatch.setattr("truefuse.schedule.memory._MOST_RECENT", 3)
     launches = random_launches(seed)
     plan = plan_memory(launches, concurrent)
     earlier = []

@@ -23,6 +23,7 @@ from truefuse.schedule.lowering import Misfit, Read, part_starts, rounded
 from truefuse.schedule.roots import MOST_INLINED_PARTS, ONE_TO_ONE, Roots
 
 _MOST_WORK = 800
+_MOST_SIBLING_WORK = 400
 _MOST_EPILOGUE_WORK = 160
 _MOST_COPIED_WORK = 24
 _MOST_PLACEMENTS = 2
@@ -236,8 +237,10 @@ class _Fuser:
         ):
             return False
         held = {member for _, member in group.lowering.members.values()}
-        if group.feeds and result not in held and all(held.isdisjoint(x.children) for x in fresh):
-            return False  # a mere sibling is no reason to hold up a kernel that others wait for
+        is_sibling = result not in held and all(held.isdisjoint(x.children) for x in fresh)
+        # A mere sibling is no reason to hold up a kernel that others wait for, or to take the room of what follows.
+        if is_sibling and (group.feeds or len(seen) > _MOST_SIBLING_WORK):
+            return False
         sources = {writer for x in fresh if isinstance(x, Read) for writer in self.writers.get(x.value, ())}
         return not self._reaches(group, sources)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -16,6 +16,8 @@ from truefuse.schedule.task import Buffer
 _GRAIN = 256
 _MARGINS = (32, 8, 2, 0)
 """How many launches apart two buffers are kept, where sharing their memory would make one branch wait for another."""
+_MOST_RECENT = 256
+"""Comparing all pairs of live buffers takes quadratic time, so past this many the longest-lived share with none."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class _Tenant:
     last: int = 0
     users: int = 0
     waits_for: int = -1
+    shares: bool = True
     buffers: list[Buffer] = field(default_factory=list)
     near: list[tuple[int, _Tenant]] = field(default_factory=list)
     """The tenants that it should not share with, and how many launches part them; none if the two live at once."""
@@ -87,6 +90,11 @@ def _tenants(launches: Sequence[Access], ancestors: Sequence[int]) -> list[_Tena
     tenants, recent = list(dict.fromkeys(tenant_of.values())), list[_Tenant]()
     for tenant in tenants:
         recent = [earlier for earlier in recent if tenant.first - earlier.last <= _MARGINS[0]]
+        if len(recent) >= _MOST_RECENT:
+            if (leaving := min(recent, key=lambda earlier: earlier.last)).last >= tenant.first:
+                leaving = max(recent, key=lambda earlier: earlier.last)
+                leaving.shares = False
+            recent.remove(leaving)
         for earlier in recent:
             if (gap := tenant.first - earlier.last) <= 0 or earlier.users & ~tenant.waits_for:
                 tenant.near.append((gap, earlier))
@@ -95,10 +103,10 @@ def _tenants(launches: Sequence[Access], ancestors: Sequence[int]) -> list[_Tena
     return tenants
 
 
-def _place(tenants: Iterable[_Tenant], margins: Sequence[int], limit: int) -> dict[_Tenant, int]:
+def _place(tenants: Sequence[_Tenant], margins: Sequence[int], limit: int) -> dict[_Tenant, int]:
     """The largest first, each as low as it fits, with the widest of `margins` that keeps it under `limit`."""
     starts: dict[_Tenant, int] = {}
-    for tenant in sorted(tenants, key=lambda tenant: -tenant.room):
+    for tenant in sorted((tenant for tenant in tenants if tenant.shares), key=lambda tenant: -tenant.room):
         taken = sorted((starts[other], other.room, gap) for gap, other in tenant.near if other in starts)
         for margin in margins:
             start = 0
@@ -108,7 +116,8 @@ def _place(tenants: Iterable[_Tenant], margins: Sequence[int], limit: int) -> di
             if start + tenant.room <= limit:
                 break
         starts[tenant] = start
-    return starts
+    apart = [tenant for tenant in tenants if not tenant.shares]
+    return starts | dict(zip(apart, itertools.accumulate((tenant.room for tenant in apart), initial=_end(starts))))
 
 
 def _end(starts: Mapping[_Tenant, int]) -> int:
