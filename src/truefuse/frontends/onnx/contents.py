@@ -131,8 +131,11 @@ class Contents:
             return Interpreter({}, {}).run(node, operands)[0]
         if not is_small(node.output):
             return None
+        computes = node.op is Op.REDUCE or (node.op is Op.ELEMENTWISE and node["fn"] != "where")
+        if computes and any(x.size and all(isinstance(item, Unknown) for item in x.flat) for x in operands):
+            return None
         if node.op is Op.IOTA:
-            return _each(lambda *i: _at(node, formula, i)[0], *np.indices(node.output.shape))  # type: ignore[arg-type]
+            return _each(lambda *i: _at(node, i), *np.indices(node.output.shape))  # type: ignore[arg-type]
         if node.op in _MOVES:
             return None if sym.symbols(*formula) else _move(node, [_objects(x) for x in operands])
         if node.op is Op.GATHER and all(x.dtype != object for x in operands[1:]):
@@ -169,10 +172,10 @@ def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
     return np.array(items, object).reshape(arrays[0].shape if arrays else ())
 
 
-def _at(node: Node, formula: Any, index: tuple[int, ...]) -> tuple[Size, ...]:
+def _at(node: Node, index: tuple[int, ...]) -> Size:
     axes = primitives.axis_indices(node.output.shape)
     mapping: dict[Var, Size] = {var: at for var, at in zip(axes, index) if isinstance(var, Var)}
-    return tuple(sym.substitute(part, mapping) for part in formula)
+    return sym.substitute(node["at"], mapping)
 
 
 def _element(array: np.ndarray, index: Any, fill: Any) -> Any:
@@ -182,7 +185,13 @@ def _element(array: np.ndarray, index: Any, fill: Any) -> Any:
 def _move(node: Node, operands: list[np.ndarray]) -> np.ndarray:
     shape: Any = node.output.shape
     if node.op is Op.VIEW:
-        return _each(lambda *i: _element(operands[0], _at(node, node["at"], i), node["fill"]), *np.indices(shape))
+        grids = {
+            var: grid for var, grid in zip(primitives.axis_indices(shape), np.indices(shape)) if isinstance(var, Var)
+        }
+        at = [np.broadcast_to(sym.evaluate(part, grids), shape) for part in node["at"]]
+        if not at:
+            return np.broadcast_to(operands[0], shape)
+        return _each(lambda *i: _element(operands[0], i, node["fill"]), *at)
     if node.op is Op.CONCAT:
         return np.concatenate(operands, node["axis"])
     return operands[0].reshape(shape) if node.op is Op.RESHAPE else operands[0].transpose(node["perm"])
