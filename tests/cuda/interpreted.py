@@ -22,7 +22,6 @@ from truefuse.backends.cuda.backend import candidates
 from truefuse.backends.cuda.compiler import Compiled
 from truefuse.engine.plan import KernelCode, Space
 from truefuse.ir import sym
-from truefuse.ir.scalar import SCALAR_OPS
 
 MARGIN = 64
 
@@ -118,29 +117,14 @@ def _start():
     np.seterr(all="ignore")
 
 
-def _stand_ins():
-    """For what the interpreter lacks: libdevice and dependent launch."""
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    def from_numpy(function):
-        def call(*args):
-            data = np.asarray(function(*(x.handle.data for x in args)), args[0].handle.data.dtype)
-            return tl.tensor(interpreter.TensorHandle(data, args[0].handle.dtype), args[0].type)
-
-        return call
-
-    names = {"round": "rint", "rem": "fmod"}
-    libdevice = types.SimpleNamespace(**{names.get(k, k): from_numpy(op.numpy) for k, op in SCALAR_OPS.items()})
-    return {"libdevice": libdevice, "gdc_wait": lambda: None, "gdc_launch_dependents": lambda: None}
-
-
 @functools.cache
 def _module(source):
+    from tests.cuda import stand_ins
+
     folder = _module.folder = getattr(_module, "folder", None) or tempfile.TemporaryDirectory()
     path = Path(folder.name, f"kernel{hash(source)}.py")
-    path.write_text(re.sub(r"tl\.inline_asm_elementwise\(ask.*|from triton.language.extra.cuda .*", "pass", source))
-    return runpy.run_path(str(path), _stand_ins())
+    path.write_text(stand_ins.without_what_they_replace(source))
+    return runpy.run_path(str(path), stand_ins.namespace())
 
 
 def _launch(source, entry, arrays, sizes):

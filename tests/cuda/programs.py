@@ -50,7 +50,7 @@ def program(function):
 def linear(m, dtype=F16, depth=256):
     x = m.input(dtype, 2, 35, depth)
     y = ops.widen(ops.linear(x, m.weight(dtype, 72, depth), m.weight(dtype, 72)))
-    return [ops.cast(y * (1 + ops.erf(y)), dtype) + m.input(dtype, 2, 35, 72)]
+    return [ops.cast(y * (1 + ops.erf(y)) + ops.gelu(y * 3), dtype) + m.input(dtype, 2, 35, 72)]
 
 
 @program
@@ -118,7 +118,26 @@ def stem(m):
 
 @program
 def sampling(m):
-    return [ops.grid_sample(m.input(F32, 2, 3, 9, 11), m.input(F32, 2, 50, 55, 2))]
+    return [ops.grid_sample(m.input(F32, 2, 3, 9, 11), m.input(F32, 2, 51, 55, 2))]
+
+
+@program
+def sampling_halves(m):
+    return [ops.grid_sample(m.input(F16, 1, 16, 9, 11), m.input(F16, 1, 33, 33, 2), padding="border")]
+
+
+@program
+def many_tiles(m):
+    return [m.conv(m.conv(m.input(F16, 3, 64, 13, 12), 80, 1), 64, 3, groups=2), *linear(m, F32, 72)]
+
+
+@program
+def decoding(m):
+    length = sym.symbol("length", 1, 4096, 700)
+    q, k, v = m.input(F16, 3, 4, 1, 16), m.input(F16, 3, 2, length, 16), m.input(F16, 3, 2, length, 16)
+    mask = (m.random.random((3, 1, 1, 700)) > 0.2) & (np.arange(700) < np.array([0, 130, 700])[:, None, None, None])
+    k, v = (ops.view(x, (3, 4, length, 16), lambda n, h, *rest: (n, h // 2, *rest)) for x in (k, v))
+    return [ops.attention(q, k, v, m.given(mask, (3, 1, 1, length))), ops.attention(ops.narrow(k, 2, 0, 1) * 2, k, v)]
 
 
 @program

@@ -50,6 +50,12 @@ def test_convolutions_get_whole_vectors_of_channels(dtype, channels, taps, strid
     assert conv.inputs[0].shape[1] * dtype.itemsize % 16 == 0
 
 
+@pytest.mark.parametrize(("groups", "channels", "filters", "left"), [(16, 4, 4, 2), (6, 8, 4, 2), (4, 2, 16, 2)])
+def test_narrow_groups_are_merged(groups, channels, filters, left):
+    graph = prepared(lambda m: [m.conv(m.input(F32, 2, groups * channels, 5, 6), groups * filters, 3, 2, groups)])
+    assert [node["groups"] for node in graph.nodes if node.op is Op.CONV] == [left]
+
+
 def test_what_no_template_takes_is_composed():
     def build(m):
         q, at = m.input(DType.F64, 2, 5, 8), m.given(np.array([0, 0, 2], I32.numpy))

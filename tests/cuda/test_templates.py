@@ -7,10 +7,12 @@ import pytest
 from tests.cuda.interpreted import InterpretedBackend, InterpretedRuntime, first
 from tests.cuda.programs import PROGRAMS, assert_runs_right, traced
 from truefuse.backends.base import Options
-from truefuse.backends.cuda import CudaBackend, backend
+from truefuse.backends.cuda import CudaBackend, backend, tiling
 from truefuse.backends.cuda.matmul import Tiles
+from truefuse.backends.cuda.specialised import Specialised
 from truefuse.build.lower import lower
 from truefuse.engine.cuda import CudaRuntime
+from truefuse.ir import DType
 
 
 def having(*words):
@@ -25,35 +27,48 @@ METHODS = {
 }
 
 
-def exactly(*args, **options):
-    """Tiles that the cost model proposes only for sizes too large to test."""
+def exactly(*args, kind=Tiles, **options):
+    """Tiles that the cost model proposes only for sizes too large to test, on a card of two multiprocessors."""
 
     def pick(found):
-        is_matmul = isinstance(found[0].config, Tiles)
-        return dataclasses.replace(found[0], config=Tiles(*args, False, **options)) if is_matmul else found[0]
+        kernel, gpu = found[0].kernel, dataclasses.replace(found[0].gpu, processors=2)
+        if not isinstance(found[0].config, Tiles):
+            return found[0]
+        tiles = kind(*args, kernel.dtype is DType.F32 and found[0].config.tf32, **options)
+        tiles = tiling.with_tma(kernel, tiles) if tiles.tma else tiles
+        return dataclasses.replace(found[0], config=tiles, gpu=gpu) if tiles else found[0]
 
     return pick
 
 
-CASES = [(name, first) for name in PROGRAMS]
+CASES = [(name, first) for name in PROGRAMS if name not in ("many_tiles", "residuals")]
 CASES += [(name, METHODS[method]) for name in ("linear", "convolution") for method in ("split", "tma", "pointers")]
-CASES += [("stem", METHODS["tma"]), ("sampling", having("Packed")), ("sampling", having("copies=3"))]
+CASES += [("stem", METHODS["tma"]), ("sampling", having("Pointwise", "copies=3"))]
+CASES += [("sampling", having(kind, f"paired={paired}")) for kind in ("Packed", "Gather") for paired in (True, False)]
+CASES += [("sampling_halves", having("Packed")), ("decoding", having("split=1")), ("decoding", having("split=4"))]
+SPECIALISED = [
+    ("many_tiles", exactly(64, 48, 32, 4, 3, kind=Specialised, tma=True, resident=1, teams=2)),
+    ("many_tiles", exactly(128, 64, 32, 8, 2, kind=Specialised, tma=True, resident=1)),
+    ("residuals", exactly(64, 32, 32, 4, 4, kind=Specialised, tma=True, split=2)),
+    ("linear", exactly(64, 64, 128, 4, 2, kind=Specialised, tma=True)),
+]
+CASES += SPECIALISED
 CASES += [
     ("linear", exactly(64, 48, 64, 4, 3, split=2)),
     ("linear", exactly(64, 48, 64, 4, 3, tma=True, resident=1, tma_out=True)),
 ]
-CASES += [("residuals", METHODS["split"])]
+CASES += [("residuals", exactly(64, 64, 64, 4, 3))]
 CASES += [(name, METHODS["last"]) for name in ("odd_convolutions", "rows")]
 
 
 @pytest.mark.parametrize(("name", "pick"), CASES)
 def test_in_the_interpreter(name, pick):
-    assert_runs_right(*traced(name), InterpretedBackend(pick=pick), InterpretedRuntime)
+    assert_runs_right(*traced(name), InterpretedBackend(pick=pick), InterpretedRuntime, name == "many_tiles")
 
 
 @pytest.mark.parametrize(
     ("arch", "name"),
-    [("sm_90", name) for name in PROGRAMS]
+    [("sm_90", name) for name in PROGRAMS if name not in ("many_tiles", "residuals")]
     + [(arch, name) for arch in ("sm_80", "sm_89", "sm_120") for name in ("linear", "convolution", "attention")],
 )
 def test_compiles_without_a_gpu(arch, name):
@@ -67,6 +82,18 @@ def test_compiles_without_a_gpu(arch, name):
     )
 
 
+@pytest.mark.parametrize(("name", "pick"), [*SPECIALISED, ("sampling", having("Packed"))])
+def test_what_the_interpreter_stands_in_for_compiles(name, pick, monkeypatch):
+    only(pick, monkeypatch)
+    plan = lower(traced(name)[0], CudaBackend("sm_90"), Options()).plan
+    assert any("warp_specialize" in code.source or "from_neighbour" in code.source for code in plan.kernels)
+
+
+def only(pick, monkeypatch):
+    every = backend.candidates
+    monkeypatch.setattr(backend, "candidates", lambda *args: [pick(every(*args))])
+
+
 def test_a_sum_is_written_over_its_residual_unless_the_product_reads_that_too():
     (segment,) = lower(traced("residuals")[0], InterpretedBackend(), Options()).plan.program.steps
     in_place = [len(set(launch.args)) < len(launch.args) for launch in segment.launches]
@@ -76,7 +103,6 @@ def test_a_sum_is_written_over_its_residual_unless_the_product_reads_that_too():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "pick"), CASES)
 def test_on_the_gpu(name, pick, monkeypatch):
-    every = backend.candidates
-    monkeypatch.setattr(backend, "candidates", lambda *args: [pick(every(*args))])
-    tf32 = name == "linear_float32"
+    only(pick, monkeypatch)
+    tf32 = name in ("linear_float32", "many_tiles")
     assert_runs_right(*traced(name), CudaBackend(), lambda lowered, weights: CudaRuntime(lowered.plan, weights), tf32)

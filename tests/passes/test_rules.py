@@ -96,7 +96,7 @@ def test_sibling_layers_merge_even_if_one_has_no_bias():
     assert sorted(node.output.shape[-1] for node in optimized(build, Op.MATMUL)) == [8, 48]
 
 
-@pytest.mark.parametrize("length", [4096, 4099, sym.symbol("length", 1, hint=5003)], ids=str)
+@pytest.mark.parametrize("length", [20480, 20483, sym.symbol("length", 1, hint=17003)], ids=str)
 def test_long_reductions_are_split(length):
     def build(m):
         x = m.given(m.draw(F32, (2, length)) + 50, (2, length))

@@ -7,6 +7,7 @@ from truefuse.ir import Graph, Node, Op, Value, primitives, scalar, sym
 from truefuse.passes.rewrite import Facts, Rule, rewrite
 
 _SHORTEST_SPLIT = 2048
+_LONGEST_WHOLE_ROW = 16384
 _SHORTEST_CHUNK = 256
 _LONGEST_WHOLE_AXIS = 64
 
@@ -15,7 +16,15 @@ def lower_reductions(graph: Graph, lanes: int) -> Graph:
     def lowered(node: Node, facts: Facts) -> Value | None:
         (x,), axes = node.inputs, node["axes"]
         rows, length = sym.hint(node.output.size), sym.hint(sym.product(x.shape[axis] for axis in axes))
-        if 0 < rows < lanes and length >= _SHORTEST_SPLIT and not facts.is_constant(x):
+        # One worker gets through a row of a last axis quickly. Other axes often lie apart, and then it takes many rows.
+        is_last = axes == (x.ndim - 1,)
+        is_starved = rows < lanes * (1 if is_last or length < _LONGEST_WHOLE_ROW // 2 else 4)
+        if (
+            rows
+            and is_starved
+            and length >= (_LONGEST_WHOLE_ROW + 1 if is_last else _SHORTEST_SPLIT)
+            and not facts.is_constant(x)
+        ):
             return _in_two_stages(node, min(16 * lanes // rows, length // _SHORTEST_CHUNK, _SHORTEST_SPLIT - 1))
         if node["combine"] != "spread":
             return None

@@ -2,111 +2,186 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+from truefuse.backends.cuda import sharing
 from truefuse.backends.cuda.emitter import Emitter, Term, flattened
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.matmul import precision
+from truefuse.backends.cuda.overlap import wait_for_inputs
 from truefuse.backends.cuda.scalars import type_name
-from truefuse.backends.cuda.source import Rendered, finish, power_of_two, wait_for_inputs
+from truefuse.backends.cuda.source import Rendered, finish, power_of_two
 from truefuse.ir import DType, sym
 from truefuse.schedule.body import Rewriter
 from truefuse.schedule.kernel import Attention, extent
 
 _LOG2_E = math.log2(math.e)
+_SHORTEST_TRIMMED = 512
 _NO_SCORE = 'float("-inf")'
 
 
 @dataclass(frozen=True)
 class Flash:
-    """A block takes `queries` rows, and goes through the keys `keys` at a time."""
+    """A block takes `queries` rows, and goes through the keys `keys` at a time. `split` blocks share a row's keys."""
 
     queries: int
     keys: int
     warps: int
     stages: int
     tf32: bool
+    split: int = 1
 
     def render(self, kernel: Attention, gpu: Gpu) -> Rendered:
+        kernel = _heads_as_queries(kernel)
         mapping, (head,) = flattened(head=kernel.batch)
-        kernel = kernel.rewritten(Rewriter(mapping), batch=(head,))
-        e, rows = Emitter(kernel), self.queries
-        depth, width = _padded(kernel.depth), _padded(kernel.width)
+        return _Writer(self, kernel.rewritten(Rewriter(mapping), batch=(head,))).render(gpu)
+
+
+class _Writer:
+    def __init__(self, flash: Flash, kernel: Attention) -> None:
+        self.f, self.kernel, self.e = flash, kernel, Emitter(kernel)
+        self.depth, self.width = _padded(kernel.depth), _padded(kernel.width)
+        # A positive scale keeps the order of the scores, so it can wait until the largest has been taken off.
+        self.scales_late = kernel.bias is None and kernel.scale > 0
+        self.base = _LOG2_E * (kernel.scale if self.scales_late else 1)
+
+    def render(self, gpu: Gpu) -> Rendered:
+        f, kernel, e, rows, (head,) = self.f, self.kernel, self.e, self.f.queries, self.kernel.batch
         tiles = sym.ceildiv(kernel.query.extent, rows)
-        block = e.let(e.as_index("tl.program_id(0)"), name="block")
-        # Under a causal mask the last rows have the most keys, so they start first.
-        first = (
-            f"({e.size(tiles - 1)} - {block} // {e.size(head.extent)})"
-            if kernel.causal
-            else f"{block} % {e.size(tiles)}"
-        )
-        e.bind(
-            head,
-            e.let(f"{block} % {e.size(head.extent)}" if kernel.causal else f"{block} // {e.size(tiles)}", name="head"),
-        )
+        blocks = tiles * head.extent * f.split
+        tile = e.let(e.as_index("tl.program_id(0)") + f" // {f.split}" * (f.split > 1), name="tile")
+        if kernel.causal:
+            # The last rows have the most keys, so they start first.
+            heads = e.size(head.extent)
+            own, first = f"{tile} % {heads}", f"({e.size(tiles - 1)} - {tile} // {heads})"
+        else:
+            own, first = f"{tile} // {e.size(tiles)}", f"{tile} % {e.size(tiles)}"
+        e.bind(head, e.let(own, name="head"))
         start = e.let(f"{first} * {rows}", name="first")
         query = e.bind_tile(kernel.query, start.text, rows, 0, 2)
-        e.bind_tile(kernel.width, "0", width, 1, 2)
-        wait_for_inputs(e, kernel, gpu, tiles * head.extent)
+        e.bind_tile(kernel.width, "0", self.width, 1, 2)
+        wait_for_inputs(e, kernel, gpu, blocks)
         with e.block():
-            e.bind_tile(kernel.depth, "0", depth, 1, 2)
-            q = e.operand(kernel.q, kernel.dtype, (rows, depth))
+            e.bind_tile(kernel.depth, "0", self.depth, 1, 2)
+            q = e.operand(kernel.q, kernel.dtype, (rows, self.depth))
         e.line(
             f"top = tl.full(({rows},), {_NO_SCORE}, tl.float32)",
             f"total = tl.zeros(({rows},), tl.float32)",
-            f"acc = tl.zeros(({rows}, {width}), tl.float32)",
+            f"acc = tl.zeros(({rows}, {self.width}), tl.float32)",
         )
+        for begin, stop, masked in self._spans(start):
+            with e.loop(begin, stop, f.keys) as at:
+                self._step(q, query, e.let(f"tl.multiple_of({at}, {f.keys})"), masked)
+        with self._when_whole(tile):
+            may_be_empty = kernel.bias is not None or sym.bounds(kernel.key.extent)[0] == 0
+            if may_be_empty and kernel.masked_rows == "zero":
+                e.line("total = tl.where(total == 0, 1.0, total)")
+            e.store_results(kernel, e.let("acc * (1.0 / total)[:, None]", (rows, self.width)))
+        scratch = sharing.scratch(tiles * head.extent, f.split, rows * (self.width + 2))
+        return finish("attention", e, kernel, blocks, f.warps, scratch, num_stages=f.stages)
+
+    def _spans(self, start: Term) -> list[tuple[str, str, bool]]:
+        """The ranges of keys to go through, and whether a block in each can hold keys that its rows must not see."""
+        f, kernel, e = self.f, self.kernel, self.e
         count = e.size(kernel.key.extent)
-        plain, end = f"{count} // {self.keys} * {self.keys}", count.text
+        begin, end = "0", self._last_visible()
+        plain = f"{count} // {f.keys} * {f.keys}"
         if kernel.causal:
             plain, end = (
-                f"tl.minimum({start}, {count}) // {self.keys} * {self.keys}",
-                f"tl.minimum({start} + {rows}, {count})",
+                f"tl.minimum({start}, {count}) // {f.keys} * {f.keys}",
+                f"tl.minimum({start} + {f.queries}, {end})",
             )
-        is_ragged = kernel.causal or sym.mod(kernel.key.extent, self.keys) != 0
+        if f.split > 1:
+            share = e.let(f"({end} + {f.split * f.keys - 1}) // {f.split * f.keys} * {f.keys}", name="share")
+            begin = e.let(f"tl.program_id(0) % {f.split} * {share}", name="begin").text
+            end = f"tl.minimum({begin} + {share}, {end})"
+        is_ragged = kernel.causal or sym.mod(kernel.key.extent, f.keys) != 0
+        if not is_ragged or sym.hint(kernel.key.extent) <= 4 * f.keys * f.split:
+            return [(begin, end, is_ragged)]
         # In a long row, the blocks that need no mask get a loop of their own.
-        is_split = is_ragged and sym.hint(kernel.key.extent) > 4 * self.keys
-        spans = [("0", plain, False), (plain, end, True)] if is_split else [("0", end, is_ragged)]
-        for begin, stop, masked in spans:
-            with e.loop(begin, stop, self.keys) as at:
-                self._step(e, kernel, q, query, e.let(f"tl.multiple_of({at}, {self.keys})"), masked)
-        may_be_empty = kernel.bias is not None or sym.bounds(kernel.key.extent)[0] == 0
-        if may_be_empty and kernel.masked_rows == "zero":
-            e.line("total = tl.where(total == 0, 1.0, total)")
-        e.store_results(kernel, e.let("acc * (1.0 / total)[:, None]", (rows, width)))
-        return finish("attention", e, kernel, tiles * head.extent, self.warps, self.stages)
+        return [(begin, f"tl.minimum({plain}, {end})", False), (f"tl.maximum({plain}, {begin})", end, True)]
 
-    def _step(self, e: Emitter, kernel: Attention, q: Term, query: Term, at: Term, masked: bool) -> None:
-        depth, width, options = _padded(kernel.depth), _padded(kernel.width), precision(kernel.dtype, self.tf32)
+    def _last_visible(self) -> str:
+        """Where the keys end, less the tail that a mask hides from every row: padding, or a cache's unfilled part."""
+        kernel, e, count = self.kernel, self.e, self.kernel.key.extent
+        if kernel.bias is None or kernel.query in kernel.bias.vars or sym.hint(count) < _SHORTEST_TRIMMED:
+            return e.size(count).text
+        end, pace = e.let(e.as_index("0"), name="end"), min(power_of_two(sym.hint(count)), 2048)
+        with e.loop(0, e.size(count), pace) as at:
+            key = e.bind_tile(kernel.key, at.text, pace, 1, 2)
+            seen = f"({e.value(kernel.bias)} != {_NO_SCORE}) & ({key} < {e.size(count)})"
+            e.line(f"{end} = tl.maximum({end}, tl.max(tl.where({seen}, {key} + 1, 0)))")
+        return end.text
+
+    def _step(self, q: Term, query: Term, at: Term, masked: bool) -> None:
+        kernel, e, keys, options = self.kernel, self.e, self.f.keys, precision(self.kernel.dtype, self.f.tf32)
         with e.block():
-            e.bind_tile(kernel.depth, "0", depth, 0, 2)
-            key = e.bind_tile(kernel.key, at.text, self.keys, 1, 2, whole=not masked)
+            e.bind_tile(kernel.depth, "0", self.depth, 0, 2)
+            key = e.bind_tile(kernel.key, at.text, keys, 1, 2, whole=not masked)
+            k = e.operand(kernel.k, kernel.dtype, (self.depth, keys))
             scores = e.let(
-                f"tl.dot({q}, {e.operand(kernel.k, kernel.dtype, (depth, self.keys))}{options})", name="scores"
+                f"tl.dot({q}, {k}{options})" + f" * {kernel.scale!r}" * (not self.scales_late), name="scores"
             )
-            # A mask of the most negative float would overflow if it were scaled to base 2 before the subtraction.
-            if kernel.bias is None:
-                e.line(f"{scores} = {scores} * {kernel.scale * _LOG2_E!r}")
-            else:
-                e.line(f"{scores} = {scores} * {kernel.scale!r} + {e.value(kernel.bias)}")
+            if kernel.bias is not None:
+                e.line(f"{scores} = {scores} + {e.value(kernel.bias)}")
             if masked:
                 seen = f"({key} < {e.size(kernel.key.extent)})" + f" & ({key} <= {query})" * kernel.causal
                 e.line(f"{scores} = tl.where({seen}, {scores}, {_NO_SCORE})")
-        peak = shift = e.let(f"tl.maximum(top, tl.max({scores}, 1))", name="peak")
-        base = ""
-        if kernel.bias is not None:
-            shift, base = e.let(f"tl.where({peak} == {_NO_SCORE}, 0.0, {peak})", name="shift"), f" * {_LOG2_E!r}"
-        weights = e.let(f"tl.exp2(({scores} - {shift}[:, None]){base})", name="weights")
-        fade = e.let(f"tl.exp2((top - {shift}){base})", name="fade")
+        peak = e.let(f"tl.maximum(top, tl.max({scores}, 1))", name="peak")
+        shift = self._shift(peak)
+        # A mask of the most negative float would overflow if it were scaled to base 2 before the subtraction.
+        weights = e.let(f"quick_exp2(({scores} - {shift}[:, None]) * {self.base!r})", name="weights")
+        fade = e.let(f"quick_exp2((top - {shift}) * {self.base!r})", name="fade")
         e.line(f"total = total * {fade} + tl.sum({weights}, 1)", f"top = {peak}")
         with e.block():
-            e.bind_tile(kernel.key, at.text, self.keys, 0, 2, whole=not masked)
-            v = e.operand(kernel.v, kernel.dtype, (self.keys, width))
+            e.bind_tile(kernel.key, at.text, keys, 0, 2, whole=not masked)
+            v = e.operand(kernel.v, kernel.dtype, (keys, self.width))
             e.line(f"acc = tl.dot({weights}.to({type_name(kernel.dtype)}), {v}, acc * {fade}[:, None]{options})")
+
+    def _shift(self, peak: Term) -> Term:
+        """What is taken off the scores: the largest, unless the row has seen no key yet."""
+        if self.kernel.bias is None and self.f.split == 1:
+            return peak
+        return self.e.let(f"tl.where({peak} == {_NO_SCORE}, 0.0, {peak})", name="shift")
+
+    @contextlib.contextmanager
+    def _when_whole(self, tile: Term) -> Iterator[None]:
+        """Runs the block in the one of a tile's sharers that finishes last, with `acc` and `total` over all keys."""
+        e, rows = self.e, self.f.queries
+        if self.f.split == 1:
+            yield
+            return
+        cells = f"{e.lanes(rows, 0, 2)} * {self.width} + {e.lanes(self.width, 1, 2)}"
+        held = [(Term("acc", (rows, self.width)), cells)]
+        held += [(Term(name, (rows,)), e.lanes(rows, 0, 1).text) for name in ("top", "total")]
+        with sharing.in_last_block(e, self.kernel, tile, self.f.split, held) as (accs, loads, totals):
+            tops = [e.let(load, name="top").text for load in loads]
+            shift = self._shift(e.let(functools.reduce("tl.maximum({}, {})".format, tops), name="peak"))
+            fades = [e.let(f"quick_exp2(({top} - {shift}) * {self.base!r})", name="fade") for top in tops]
+            e.line("total = " + " + ".join(f"{total} * {fade}" for total, fade in zip(totals, fades)))
+            e.line("acc = " + " + ".join(f"{acc} * {fade}[:, None]" for acc, fade in zip(accs, fades)))
+            yield
+
+
+def _heads_as_queries(kernel: Attention) -> Attention:
+    """With one query, the heads that share their keys and values become the rows of one tile."""
+    if kernel.query.extent != 1 or kernel.causal or not kernel.batch:
+        return kernel
+    *batch, head = kernel.batch
+    for group in (n for n in range(min(sym.divisor(head.extent), 64), 1, -1) if sym.mod(head.extent, n) == 0):
+        (shared,), query = sym.indices("shared", [head.extent // group]), sym.loop_var("query", group)
+        rewrite = Rewriter({head: shared * group + query, kernel.query: 0})
+        if query not in rewrite(kernel.k).vars | rewrite(kernel.v).vars:
+            return kernel.rewritten(rewrite, batch=(*batch, *sym.variables(shared) - sym.symbols(shared)), query=query)
+    return kernel
 
 
 def candidates(kernel: Attention, gpu: Gpu, tf32: bool) -> list[Flash]:
+    kernel = _heads_as_queries(kernel)
     queries, keys = (max(power_of_two(sym.hint(var.extent)), 16) for var in (kernel.query, kernel.key))
     heads, row_bytes = (
         sym.hint(extent(kernel.batch)),
@@ -130,7 +205,26 @@ def candidates(kernel: Attention, gpu: Gpu, tf32: bool) -> list[Flash]:
         Flash(min(rows, queries), min(columns, keys), warps, stages, tf32) for rows, columns, warps, stages in shapes
     ]
     fitting = [x for x in found if (x.keys * x.stages + x.queries) * row_bytes <= gpu.shared_bytes]
-    return list(dict.fromkeys([*fitting, Flash(16, 16, 4, 1, tf32)]))
+    shared = [x for whole in fitting[:4] for x in _splits(kernel, gpu, whole, heads)]
+    is_starved = heads * math.ceil(sym.hint(kernel.query.extent) / 64) < gpu.processors / 2
+    first = [*shared[:3], *fitting[:2]] if is_starved else [*fitting[:3], *shared[:2]]
+    return list(dict.fromkeys([*first, *fitting, *shared, Flash(16, 16, 4, 1, tf32)]))
+
+
+def _splits(kernel: Attention, gpu: Gpu, whole: Flash, heads: int) -> list[Flash]:
+    """The split that spreads the keys most evenly over the card, if that gains anything."""
+    tiles, steps = (
+        heads * math.ceil(sym.hint(kernel.query.extent) / whole.queries),
+        sym.hint(kernel.key.extent) / whole.keys,
+    )
+
+    def cost(split: int) -> float:
+        return math.ceil(tiles * split / gpu.processors) * math.ceil(steps / split) + (split > 1) * (2 + split / 8)
+
+    best = min(
+        (n for n in (1, 2, 3, 4, 8, 16) if n * whole.queries * _padded(kernel.width) <= 32768 or n == 1), key=cost
+    )
+    return [replace(whole, split=best)] * (best > 1 and not kernel.causal)
 
 
 def _padded(var: sym.Var) -> int:

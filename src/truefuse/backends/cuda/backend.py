@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import logging
 import re
 import textwrap
@@ -14,7 +15,7 @@ from typing import Any
 
 from truefuse._version import __version__
 from truefuse.backends.base import Call, Generated, Options
-from truefuse.backends.cuda import attention, loops, ordered, packing, tiling
+from truefuse.backends.cuda import attention, gathers, loops, ordered, packing, tiling
 from truefuse.backends.cuda.choices import Choices
 from truefuse.backends.cuda.compiler import Compiled, compile_all, triton_version
 from truefuse.backends.cuda.gpu import Gpu
@@ -35,6 +36,8 @@ logger = logging.getLogger(__name__)
 _TIMED_AT_EFFORT = (1, 2, 4, 6, 12, 24)
 _OFTEN = 4
 """A kernel that runs this many times in a model has twice as many candidates timed."""
+_FEW_KERNELS = 12
+"""So has each kernel of a model with half as many distinct ones, and those of a yet smaller model three times."""
 
 Users = Mapping[Kernel, Sequence[Task]]
 
@@ -94,7 +97,8 @@ class CudaBackend:
         context = f"{self.device.name} {triton_version()} {__version__} {options.effort}"
         for kernel, found in waiting.items():
             keys[kernel] = content_key(found[0].rendered.source, context, str([x.hint for x in kernel.symbols]))
-            limits[kernel] = _TIMED_AT_EFFORT[options.effort] * (2 if len(users[kernel]) >= _OFTEN else 1)
+            times = max(_FEW_KERNELS // len(users), 2 if len(users[kernel]) >= _OFTEN else 1)
+            limits[kernel] = _TIMED_AT_EFFORT[options.effort] * min(times, 3)
             known = Choice(*(choices.get(keys[kernel]) or "").split("|")[:2])
             if same := [x for x in found if x.label == known.label]:
                 waiting[kernel], limits[kernel], settled[kernel] = same + found, 1, known
@@ -138,7 +142,8 @@ def candidates(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Candidate]:
         configs = attention.candidates(kernel, gpu, tf32)
     elif isinstance(kernel, Loops):
         direct = loops.candidates(kernel, gpu)
-        configs = [*direct[:3], *packing.candidates(kernel), *direct[3:]]
+        scattered = filter(None, (packing.candidates(kernel), gathers.candidates(kernel)))
+        configs = [direct[0], *itertools.chain(*zip(*scattered)), *direct[1:]]
     else:
         assert isinstance(kernel, Ordered)
         configs = ordered.candidates(kernel)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from truefuse.backends.cuda import scalars
@@ -54,10 +54,14 @@ def broadcast(*terms: Term) -> Tile:
 
 
 class Emitter:
+    is_gluon = False
+
     def __init__(self, kernel: Kernel) -> None:
         self.index_type = "tl.int64" if kernel.wide else "tl.int32"
         self.symbols = kernel.symbols
         self.scopes = [_Scope({})]
+        self.functions: list[str] = []
+        """Device functions of this kernel's own."""
         self._numbers = itertools.count()
         self._private_loops = itertools.count()
         for position, symbol in enumerate(kernel.symbols):
@@ -183,9 +187,15 @@ class Emitter:
     def knowing_result(self, kernel: Kernel, result: Term) -> Iterator[list[Var]]:
         """A scope in which store hooks can be written. Gives the variables that the result lies along."""
         nodes = [node for node in kernel.nodes if isinstance(node, Result)]
-        with self.block(sealed=True):
-            self.scopes[-1].known.update(dict.fromkeys(nodes, result))
+        with self.knowing(dict.fromkeys(nodes, result)):
             yield [var for node in nodes for var in node.vars]
+
+    @contextlib.contextmanager
+    def knowing(self, values: Mapping[Scalar, Term]) -> Iterator[None]:
+        """A scope in which these nodes are not computed, but have these values."""
+        with self.block(sealed=True):
+            self.scopes[-1].known.update(values.items())
+            yield
 
     def store_results(self, kernel: Kernel, result: Term) -> None:
         """Runs the store hooks on what a template has computed."""
@@ -276,14 +286,10 @@ class Emitter:
         return self._applied(node)
 
     def _applied(self, node: Apply) -> Term:
-        first, last, one = node.args[0], node.args[-1], body.const(1, DType.F32)
-        if (
-            node.fn == "add"
-            and one in node.args
-            and getattr(other := last if first is one else first, "fn", "") == "erf"
-        ):
-            inner = self.value(other.args[0])
-            return self.let(f"one_plus_erf({inner})", inner.shape)
+        first, last = node.args[0], node.args[-1]
+        if found := scalars.as_helper(node):
+            inner = self.value(found[1])
+            return self.let(f"{found[0]}({inner})", inner.shape)
         if node.fn == "div" and node.dtype.is_float and isinstance(last, Const) and _has_exact_inverse(last):
             return self.value(body.apply("mul", first, body.const(1 / last.value, node.dtype)))
         plain = scalars.takes_numbers(node)

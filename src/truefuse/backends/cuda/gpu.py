@@ -39,6 +39,11 @@ class Gpu:
         return self.capability >= 90
 
     @property
+    def is_hopper(self) -> bool:
+        """Later cards have other matrix instructions than the ones that the warp-specialised template names."""
+        return self.capability == 90
+
+    @property
     def has_warpgroups(self) -> bool:
         """Whether matrix instructions read shared memory themselves, and take tiles of 64 rows."""
         return self.capability in (90, 100, 103, 110)

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 from truefuse.backends.cuda.emitter import Emitter, Term, broadcast, flattened
 from truefuse.backends.cuda.gpu import Gpu
+from truefuse.backends.cuda.overlap import wait_for_inputs
 from truefuse.backends.cuda.scalars import literal
-from truefuse.backends.cuda.source import Rendered, finish, power_of_two, wait_for_inputs
+from truefuse.backends.cuda.source import Rendered, finish, power_of_two
 from truefuse.ir import Var, scalar, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Fold, Indirect, Load, Rewriter
 from truefuse.schedule.kernel import Loops, extent, typical_step
 from truefuse.schedule.loops import with_loops
 
-_LONGEST_HELD_ROW = 4096
+_LONGEST_HELD_ROW = 8192
 _MOST_BLOCKED_NODES = 3000
 _WORTH_TIMING = 1 << 21
 
@@ -37,7 +38,7 @@ class Pointwise:
 
     def render(self, kernel: Loops, gpu: Gpu) -> Rendered:
         if self.blocked is not None:
-            kernel = _register_blocked(kernel, self.blocked, self.copies)
+            kernel = register_blocked(kernel, self.blocked, self.copies)
         others = [var for var in kernel.outer if var is not self.across]
         mapping, (x,) = flattened(x=others)
         kernel, e = (
@@ -128,10 +129,10 @@ def _pointwise(kernel: Loops, gpu: Gpu) -> Iterator[Pointwise]:
     work = _work(kernel)
     vector = 16 // min(store.arg.dtype.itemsize for store in kernel.stores)
     transposed, last = _transposed_loop(kernel), kernel.outer[-1]
-    blockings: list[tuple[Var | None, int]] = [*_blockings(kernel), (None, 1)]
-    is_light = work < 40 and len(blockings) == 1
+    ways: list[tuple[Var | None, int]] = [*blockings(kernel), (None, 1)]
+    is_light = work < 40 and len(ways) == 1
     for scale in (1,) if is_light and points < _WORTH_TIMING else (1, 0.25, 2) if is_light else (1, 0.5, 0.25, 2):
-        for blocked, copies in blockings:
+        for blocked, copies in ways:
             # Enough for a vector load in each thread, unless that would leave multiprocessors idle.
             each = max(1, int(min(vector, 8, power_of_two(points / copies / (128 * 2 * gpu.processors))) * scale))
             warps = 4 if points / copies >= 128 * gpu.processors else 2
@@ -191,7 +192,7 @@ def _shares_work(kernel: Loops, var: Var) -> bool:
     return any(var not in x.vars and not x.vars.isdisjoint(kernel.outer) for x in kernel.nodes)
 
 
-def _blockings(kernel: Loops) -> Iterator[tuple[Var, int]]:
+def blockings(kernel: Loops) -> Iterator[tuple[Var, int]]:
     """The loop whose neighbouring values share the most work, as they do in a window or a gather, and how many."""
     if _work(kernel) > _MOST_BLOCKED_NODES or len(kernel.outer) < 2:
         return
@@ -201,7 +202,7 @@ def _blockings(kernel: Loops) -> Iterator[tuple[Var, int]]:
         size = sym.divisor(var.extent)
         copies = size if var.extent == size <= 4 else next((n for n in (4, 7, 5, 3, 2) if size % n == 0), 1)
         if copies > 1 and (var is not kernel.outer[-1] or var.extent == copies):
-            options.append((_cost(_register_blocked(written_out, var, copies)) / copies, var, copies))
+            options.append((_cost(register_blocked(written_out, var, copies)) / copies, var, copies))
     cost, var, copies = min(options, key=lambda option: option[0], default=(math.inf, kernel.outer[0], 1))
     if cost < 0.7 * _cost(written_out) and _cost(written_out) > 24:
         yield var, copies
@@ -216,7 +217,7 @@ def _cost(kernel: Loops) -> int:
     return sum(6 if isinstance(x, Load) else bool(x.vars) for x in kernel.nodes)
 
 
-def _register_blocked(kernel: Loops, var: Var, copies: int) -> Loops:
+def register_blocked(kernel: Loops, var: Var, copies: int) -> Loops:
     kernel = kernel.rewritten(Rewriter(visit=_unrolled))
     rest = sym.indices("blocked", [var.extent // copies])[0]
     rewriters = [Rewriter({var: rest * copies + copy}) for copy in range(copies)]

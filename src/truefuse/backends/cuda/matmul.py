@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from truefuse.backends.cuda import scalars, tma
+from truefuse.backends.cuda import scalars, sharing, tma
 from truefuse.backends.cuda.emitter import Emitter, Term, flattened
 from truefuse.backends.cuda.gpu import Gpu
-from truefuse.backends.cuda.source import Rendered, Scratch, finish, preload, wait_for_inputs
+from truefuse.backends.cuda.overlap import preload, wait_for_inputs
+from truefuse.backends.cuda.source import Rendered, finish
 from truefuse.backends.cuda.tma import Described
-from truefuse.engine.plan import Space, TensorMap
+from truefuse.engine.plan import TensorMap
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Load, Rewriter, Scalar
@@ -65,11 +66,11 @@ class Tiles:
         return tma.matrix(store.arg, store.offset, *_axes(kernel, kernel.m, kernel.n, self.m, width))
 
     def render(self, kernel: Contraction, gpu: Gpu) -> Rendered:
-        return _Writer(self, kernel, gpu).render()
+        return Writer(self, kernel, gpu, Emitter(kernel)).render()
 
 
 @dataclass
-class _Strip:
+class Strip:
     """The columns of a tile that one accumulator holds, and the kernel in terms of their variable."""
 
     var: Var
@@ -80,9 +81,13 @@ class _Strip:
     acc: Term
 
 
-class _Writer:
-    def __init__(self, tiles: Tiles, kernel: Contraction, gpu: Gpu) -> None:
-        self.t, self.kernel, self.gpu, self.e = tiles, kernel, gpu, Emitter(kernel)
+class Writer:
+    def __init__(self, tiles: Tiles, kernel: Contraction, gpu: Gpu, e: Emitter) -> None:
+        self.t, self.kernel, self.gpu, self.e = tiles, kernel, gpu, e
+        self.count = tiles.tile_count(kernel)
+        self.blocks = (
+            sym.minimum(self.count, tiles.resident * gpu.processors) if tiles.resident else self.count * tiles.split
+        )
         self.maps: list[TensorMap] = []
         self.corner: dict[Var, Size] = {}
         self.depth = extent(kernel.k)
@@ -94,64 +99,82 @@ class _Writer:
             var = sym.loop_var(f"n{i}", extent(kernel.n))
             mapping, acc = shared | merged(kernel.n, var), Term(f"acc{'ab'[i]}", (tiles.m, width))
             self.strips.append(
-                _Strip(var, sum(tiles.widths[:i]), width, mapping, kernel.rewritten(Rewriter(mapping)), acc)
+                Strip(var, sum(tiles.widths[:i]), width, mapping, kernel.rewritten(Rewriter(mapping)), acc)
             )
 
     def render(self) -> Rendered:
-        t, e, count = self.t, self.e, self.t.tile_count(self.kernel)
-        blocks = sym.minimum(count, t.resident * self.gpu.processors) if t.resident else count * t.split
-        early = [store.value for strip in self.strips for store in strip.kernel.stores] * (t.m * t.n <= _SMALL_TILE)
-        with self._each_tile(count, blocks) as tile:
-            self._bind_tile(tile, count)
+        t, e = self.t, self.e
+        if t.resident:
+            wait_for_inputs(e, self.kernel, self.gpu, self.blocks)
+        with self._each_tile(options="flatten=True") as tile:
+            self._bind_lanes()
             if not t.resident:
-                wait_for_inputs(e, self.kernel, self.gpu, blocks, early)
-                preload(e, early * (t.split == 1))
+                wait_for_inputs(e, self.kernel, self.gpu, self.blocks, self._early())
+                preload(e, self._early() * (t.split == 1))
             self._sum()
             with self._when_whole(tile):
                 for strip in self.strips:
                     self._store(strip)
-        scratch = [Scratch(Space.SLOT, DType.F32, count * t.split * t.m * t.n), Scratch(Space.ZEROED, DType.I32, count)]
+        return self.finish(self.maps, num_stages=t.stages)
+
+    def finish(self, maps: Sequence[TensorMap], **options: int) -> Rendered:
+        t = self.t
+        scratch = sharing.scratch(self.count, t.split, t.m * t.n)
         kind = "conv" if self.kernel.windows or len(self.kernel.k) > 1 else "matmul"
-        return finish(kind, e, self.kernel, blocks, t.warps, t.stages, scratch * (t.split > 1), self.maps)
+        return finish(kind, self.e, self.kernel, self.blocks, t.warps, scratch, maps, **options)
+
+    def _early(self) -> list[Scalar]:
+        """The results whose loads go ahead of the sum. A large tile has no registers to spare for that."""
+        is_small = self.t.m * self.t.n <= _SMALL_TILE
+        return [store.value for strip in self.strips for store in strip.kernel.stores if is_small]
 
     @contextlib.contextmanager
-    def _each_tile(self, count: Size, blocks: Size) -> Iterator[Term]:
+    def _each_tile(self, first: str = "tl.program_id(0)", pace: int = 1, options: str = "") -> Iterator[Term]:
+        """Runs over every `pace`-th of this block's tiles."""
         t, e = self.t, self.e
         if not t.resident:
-            yield e.let(e.as_index("tl.program_id(0)") + f" // {t.split}" * (t.split > 1), name="tile")
+            yield self._locate(self._first_tile())
             return
-        wait_for_inputs(e, self.kernel, self.gpu, blocks)
-        with e.loop(
-            "tl.program_id(0)", e.size(count), t.resident * self.gpu.processors, options="flatten=True"
-        ) as tile:
-            yield tile
+        with e.loop(first, e.size(self.count), pace * t.resident * self.gpu.processors, options=options) as tile:
+            yield self._locate(tile)
 
-    def _bind_tile(self, tile: Term, count: Size) -> None:
-        """Binds the variables of the result. Neighbouring blocks share the larger operand."""
-        t, e, kernel, n = self.t, self.e, self.kernel, self.strips[0].var
-        rows = [*(zip(kernel.m, t.box) if t.box else [(self.m, t.m)])]
+    def _first_tile(self) -> Term:
+        return self.e.let(self.e.as_index("tl.program_id(0)") + f" // {self.t.split}" * (self.t.split > 1), name="tile")
+
+    def _rows(self) -> list[tuple[Var, int]]:
+        return [*zip(self.kernel.m, self.t.box)] or [(self.m, self.t.m)]
+
+    def _locate(self, tile: Term) -> Term:
+        """Finds the tile's corner. Neighbouring blocks share the larger operand."""
+        t, e, kernel, n, rows = self.t, self.e, self.kernel, self.strips[0].var, self._rows()
         a, b = (sym.hint(x.arg.size) if isinstance(x, Load) else 0 for x in (kernel.a, kernel.b))
         order = [(self.batch, 1), *([*rows, (n, t.n)] if a >= b else [(n, t.n), *rows])]
-        e.bind(number := sym.loop_var("tile", count), tile)
+        e.bind(number := sym.loop_var("tile", self.count), tile)
         places = sym.unflatten(number, [sym.ceildiv(var.extent, side) for var, side in order])
         corner = {var: place * side for (var, side), place in zip(order, places)}
         self.corner = corner | {strip.var: corner[n] + strip.start for strip in self.strips} | {self.lane: 0}
-        e.bind(self.batch, e.let(e.as_index(e.size(corner[self.batch]).text), name="batch"))
+        return tile
+
+    def _bind_lanes(self) -> None:
+        """Binds the variables of the result."""
+        t, e, rows = self.t, self.e, self._rows()
+        e.bind(self.batch, e.let(e.as_index(e.size(self.corner[self.batch]).text), name="batch"))
         lanes = [(strip.var, t.n, e.lanes(strip.width, 1, 2)) for strip in self.strips]
         for position, (var, side) in enumerate(rows):
             row, inner = e.lanes(t.m, 0, 2), math.prod(t.box[position + 1 :])
             lanes.append((var, side, Term(f"{row} // {inner} % {side}", row.shape) if t.box else row))
         for var, side, offsets in lanes:
-            value = e.let(f"{e.size(self.corner[var])} + {offsets}", offsets.shape, var.name[0])
-            fits = sym.mod(var.extent, side) == 0
-            e.bind(var, value, None if fits else e.let(f"{value} < {e.size(var.extent)}", value.shape, "live"))
+            self._bind_side(var, self.corner[var], side, offsets)
+
+    def _bind_side(self, var: Var, corner: Size, side: int, offsets: Term) -> None:
+        e, fits = self.e, sym.mod(var.extent, side) == 0
+        value = e.let(f"{e.size(corner)} + {offsets}", offsets.shape, var.name[0])
+        e.bind(var, value, None if fits else e.let(f"{value} < {e.size(var.extent)}", value.shape, "live"))
 
     def _sum(self) -> None:
         t, e, first = self.t, self.e, self.strips[0]
         e.line(*(f"{strip.acc} = tl.zeros({strip.acc.shape}, tl.float32)" for strip in self.strips))
-        share = self.step.extent // t.split
-        with e.loop(e.size(share)) as at:
-            e.bind(self.step, at if t.split == 1 else e.let(f"tl.program_id(0) % {t.split} * {share} + {at}"))
+        with self._each_step():
             a = self._operand(first, first.kernel.a, t.left(self.kernel) if t.tma else None, (t.m, t.k), 1)
             rights = [
                 self._operand(x, x.kernel.b, t.right(self.kernel, x.width) if t.tma else None, (t.k, x.width), 0)
@@ -160,7 +183,15 @@ class _Writer:
             for strip, b in zip(self.strips, rights):
                 e.line(f"{strip.acc} = tl.dot({a}, {b}, {strip.acc}{precision(self.kernel.dtype, t.tf32)})")
 
-    def _operand(self, strip: _Strip, hook: Scalar, found: Described | None, shape: tuple[int, int], axis: int) -> Term:
+    @contextlib.contextmanager
+    def _each_step(self, count: Size | None = None) -> Iterator[Term]:
+        """Runs over this block's share of the sum, or the first `count` steps of that."""
+        t, e, share = self.t, self.e, self.step.extent // self.t.split
+        with e.loop(e.size(share if count is None else count)) as at:
+            e.bind(self.step, at if t.split == 1 else e.let(f"tl.program_id(0) % {t.split} * {share} + {at}"))
+            yield at
+
+    def _operand(self, strip: Strip, hook: Scalar, found: Described | None, shape: tuple[int, int], axis: int) -> Term:
         """A tile whose `axis` is summed over."""
         e = self.e
         if found is not None:
@@ -175,11 +206,14 @@ class _Writer:
             )
             return e.operand(hook, self.kernel.dtype, shape)
 
-    def _through_map(self, strip: _Strip, found: Described) -> tuple[str, str]:
+    def _through_map(self, strip: Strip, found: Described) -> tuple[str, str]:
         """The name of the descriptor, and the position of this tile in it."""
-        self.maps.append(found.layout)
+        self.maps += [found.layout] * (found.layout not in self.maps)
         at = (sym.recombine(sym.substitute(sym.substitute(x, strip.mapping), self.corner)) for x in found.at)
-        return f"map{len(self.maps) - 1}", f"[{', '.join(f'tl.cast({self.e.size(x)}, tl.int32)' for x in at)}]"
+        return (
+            f"map{self.maps.index(found.layout)}",
+            f"[{', '.join(f'tl.cast({self.e.size(x)}, tl.int32)' for x in at)}]",
+        )
 
     @contextlib.contextmanager
     def _when_whole(self, tile: Term) -> Iterator[None]:
@@ -188,21 +222,17 @@ class _Writer:
         if t.split == 1:
             yield
             return
-        size, parts, counter = t.m * t.n, f"arg{len(self.kernel.args)}", f"arg{len(self.kernel.args) + 1} + {tile}"
-        cells = []
-        for strip in self.strips:
-            within = f"{strip.start * t.m} + {e.lanes(t.m, 0, 2)} * {strip.width} + {e.lanes(strip.width, 1, 2)}"
-            cells.append(e.let(f"{parts} + {tile} * {t.split * size} + ({within})"))
-            e.line(f"tl.store({cells[-1]} + tl.program_id(0) % {t.split} * {size}, {strip.acc})")
-        e.line("tl.debug_barrier()")
-        with e.block(f'if tl.atomic_add({counter}, 1, sem="acq_rel") == {t.split - 1}', sealed=True):
-            e.line(f"tl.store({counter}, 0)")
-            for strip, cell in zip(self.strips, cells):
-                loads = (f'tl.load({cell} + {part * size}, cache_modifier=".cg")' for part in range(t.split))
+        held = [(x.acc, f"{self._held(x, 0)} * {x.width} + {self._held(x, 1)}") for x in self.strips]
+        with sharing.in_last_block(e, self.kernel, tile, t.split, held) as parts:
+            for strip, loads in zip(self.strips, parts):
                 strip.acc = e.let(" + ".join(loads), strip.acc.shape, "total")
             yield
 
-    def _store(self, strip: _Strip) -> None:
+    def _held(self, strip: Strip, axis: int) -> Term:
+        """The positions along one axis of an accumulator."""
+        return self.e.lanes(strip.acc.shape[axis], axis, 2)
+
+    def _store(self, strip: Strip) -> None:
         e, found = self.e, self.t.result(self.kernel, strip.width) if self.t.tma_out else None
         if found is None:
             e.store_results(strip.kernel, strip.acc)

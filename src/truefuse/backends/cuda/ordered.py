@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from truefuse.backends.cuda import scalars
 from truefuse.backends.cuda.emitter import Emitter, Term, flattened
 from truefuse.backends.cuda.gpu import Gpu
-from truefuse.backends.cuda.source import Rendered, finish, power_of_two, wait_for_inputs
+from truefuse.backends.cuda.overlap import wait_for_inputs
+from truefuse.backends.cuda.source import Rendered, finish, power_of_two
 from truefuse.ir import DType, scalar, sym
 from truefuse.schedule.body import Fold, Rewriter
 from truefuse.schedule.kernel import Ordered, extent, typical_step

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
+from truefuse.backends.cuda.gathers import Gather
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.loops import Pointwise
 from truefuse.backends.cuda.source import Rendered, Scratch, power_of_two
@@ -17,17 +19,20 @@ from truefuse.schedule.kernel import Loops, Store
 
 @dataclass(frozen=True)
 class Packed:
-    """The argument at `position`, whose planes the loop `channel` runs over, is packed by a kernel of its own."""
+    """The argument at `position`, whose planes the loop `channel` runs over, is packed by a kernel of its own.
+
+    A pixel holds `count` planes.
+    """
 
     position: int
     channel: Var
     plane: Size
-    rows: int
-    warps: int
+    count: int
+    paired: bool
 
     def render(self, kernel: Loops, gpu: Gpu) -> Rendered:
-        source, count = kernel.args[self.position], self.channel.extent
-        pixel, pixels = power_of_two(sym.hint(count)), source.size // count
+        source, count = kernel.args[self.position], self.count
+        pixel, pixels = power_of_two(count), source.size // count
         packed = Arg(len(kernel.args), source.dtype, pixels * pixel)
         args = (*kernel.args, packed)
 
@@ -35,15 +40,15 @@ class Packed:
             if not (isinstance(x, Load) and x.arg == source):
                 return x
             rest = x.offset - self.channel * self.plane
-            at = rest // (count * self.plane) * self.plane + rest % (count * self.plane)
-            return Load(packed, at * pixel + self.channel, x.mask)
+            at = (rest // (count * self.plane) + self.channel // count) * self.plane + rest % (count * self.plane)
+            return Load(packed, at * pixel + self.channel % count, x.mask)
 
         at, lane = sym.loop_var("pixel", pixels), sym.loop_var("lane", pixel)
         planar = Load(
             source, (at // self.plane * count + lane) * self.plane + at % self.plane, body.inside([lane], [count])
         )
         pack = Loops(args=args, stores=(Store(packed, at * pixel + lane, planar),), outer=(at, lane))
-        gather = Pointwise(self.rows, self.warps, self.channel, pixel).render(
+        gather = Gather(self.channel, count, self.paired).render(
             kernel.rewritten(Rewriter(visit=repointed), args=args), gpu
         )
         scratch = (Scratch(Space.SLOT, packed.dtype, packed.size),)
@@ -52,7 +57,7 @@ class Packed:
 
 def candidates(kernel: Loops) -> list[Packed]:
     """None unless the kernel gathers at least about as many pixels as there are to pack."""
-    if kernel.inner or kernel.collides or not sym.is_static(kernel.points):
+    if kernel.inner or kernel.collides or kernel.wide or not sym.is_static(kernel.points):
         return []
     for arg in kernel.args:
         offsets = [x.offset for x in kernel.nodes if isinstance(x, Load) and x.arg == arg]
@@ -61,12 +66,14 @@ def candidates(kernel: Loops) -> list[Packed]:
             continue
         for var in kernel.outer:
             plane = sym.coefficient_of(offsets[0], var)
-            if isinstance(plane, int) and plane > 1 and sym.hint(var.extent) * arg.dtype.itemsize <= 16:
-                image = var.extent * plane
+            planes, most = sym.hint(var.extent), 16 // arg.dtype.itemsize
+            count = planes if planes <= most else math.gcd(planes, most)
+            if isinstance(plane, int) and plane > 1 and count > 1 and sym.bounds(arg.size)[1] < 1 << 30:
+                image = count * plane
                 if sym.mod(arg.size, image) == 0 and all(
                     _lies_in_plane(x - var * plane, var, image, plane) for x in offsets
                 ):
-                    return [Packed(arg.position, var, plane, rows, 4) for rows in (256, 128, 512)]
+                    return [Packed(arg.position, var, plane, count, paired) for paired in (True, False)]
     return []
 
 

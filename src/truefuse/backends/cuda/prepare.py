@@ -12,6 +12,7 @@ from truefuse.passes.attention import WIDEST_HEAD, expand_attention
 from truefuse.passes.rewrite import Facts, rewrite, rule
 
 _VECTOR_BYTES = 16
+_WIDE_GROUP = 32
 
 
 def prepare(graph: Graph) -> Graph:
@@ -20,6 +21,7 @@ def prepare(graph: Graph) -> Graph:
         widen_combining_scatter,
         select_in_chunks,
         fold_taps_into_channels,
+        merge_narrow_groups,
         pad_channels,
         pad_depth,
     )
@@ -70,6 +72,22 @@ def fold_taps_into_channels(node: Node, facts: Facts) -> Value | None:
     runs, spread = (ops.pad(v, _at_end(v, 1, depth - run)) for v in (runs, spread))
     strides, padding = (*node["stride"][:-1], 1), (*node["padding"][:-1], (0, 0))
     return primitives.conv(runs, spread, strides, padding, node["dilation"], 1)
+
+
+@rule(Op.CONV)
+def merge_narrow_groups(node: Node, facts: Facts) -> Value | None:
+    """Groups too narrow for the tensor cores are taken several at a time, with zeros between their weights."""
+    (x, weight), groups = node.inputs, node["groups"]
+    if not (isinstance(groups, int) and sym.is_static(*weight.shape) and facts.is_constant(weight)):
+        return None
+    filters, channels = sym.hint(weight.shape[0]) // groups, sym.hint(weight.shape[1])
+    most = _WIDE_GROUP // max(filters, channels, 1)
+    count = next((n for n in range(most, 1, -1) if groups % n == 0 and n * channels % _vector(x) == 0), 1)
+    if count == 1 or min(filters, channels) < 2 or not x.dtype.is_float or x.dtype is DType.F64:
+        return None
+    shape = (weight.shape[0], count * channels, *weight.shape[2:])
+    spread = primitives.view(weight, shape, lambda o, c, *taps: (o, c - o // filters % count * channels, *taps), 0)
+    return primitives.conv(x, spread, node["stride"], node["padding"], node["dilation"], groups // count)
 
 
 @rule(Op.CONV)

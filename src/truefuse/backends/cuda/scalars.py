@@ -7,54 +7,7 @@ from collections.abc import Sequence
 
 from truefuse.ir import DType, Number
 from truefuse.ir.scalar import SCALAR_OPS, TRANSCENDENTAL
-from truefuse.schedule.body import ROUNDINGS, Apply, Const, Scalar
-
-HELPERS = {
-    "floor_div": """
-def floor_div(a, b):
-    safe = tl.where(b == 0, 1, b)
-    return tl.where(b == 0, 0, a // safe - tl.cast((a % safe != 0) & ((a < 0) != (safe < 0)), tl.int32))
-""",
-    "floor_mod": """
-def floor_mod(a, b):
-    safe = tl.where(b == 0, 1, b)
-    rest = a % safe
-    return tl.where((rest != 0) & ((rest < 0) != (safe < 0)), rest + safe, rest)
-""",
-    "int_div": """
-def int_div(a, b):
-    return tl.where(b == 0, b, a // tl.where(b == 0, b + 1, b))
-""",
-    "int_rem": """
-def int_rem(a, b):
-    return a % tl.where(b == 0, b + 1, b)
-""",
-    "nan_max": """
-def nan_max(a, b):
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-""",
-    "nan_min": """
-def nan_min(a, b):
-    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
-""",
-    "times": """
-def times(a, b):
-    return a * b
-""",
-    "plus": """
-def plus(a, b):
-    return a + b
-""",
-    "one_plus_erf": """
-def one_plus_erf(x):
-    # erfc(t) = 2 ** (t * p(t)) to within 8e-8, which is less than the rounding of 1 + erf(x) itself.
-    t = tl.minimum(tl.abs(x), 4.0, propagate_nan=tl.PropagateNan.ALL)
-    p = ((1.00190635e-04 * t - 4.61384363e-04) * t - 2.30267923e-03) * t + 2.94530038e-02
-    tail = tl.exp2((((p * t - 1.48963928e-01) * t - 9.18328583e-01) * t - 1.62791371) * t)
-    return tl.where(x > 0, 2.0 - tail, tl.where(x <= -4.0, 0.0, tail))
-""",
-}
-"""Device functions. A kernel's source carries those that it names."""
+from truefuse.schedule.body import ROUNDINGS, Apply, Const, Scalar, const
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -152,6 +105,23 @@ def spelled(node: Apply, args: Sequence[str]) -> str:
     if fn in ("where", "abs", "floor", "ceil", "sqrt"):
         return f"tl.{fn}({', '.join(args)})"
     return f"libdevice.{_LIBDEVICE.get(fn, fn)}({', '.join(args)})"
+
+
+def as_helper(node: Apply) -> tuple[str, Scalar] | None:
+    """The device function that computes all of `node` at once, and its argument."""
+    if (gate := _beside(node, "add", 1)) is not None and getattr(gate, "fn", "") == "erf":
+        return "one_plus_erf", gate.args[0]
+    if node.fn == "mul" and (x := _beside(node.args[0], "mul", 0.5)) is not None and isinstance(node.args[1], Apply):
+        name, scaled = as_helper(node.args[1]) or ("", x)
+        if name == "one_plus_erf" and _beside(scaled, "mul", math.sqrt(0.5)) is x:
+            return "gelu", x
+    return None
+
+
+def _beside(node: Scalar, fn: str, number: float) -> Scalar | None:
+    """The other operand, if `node` is `fn` of this float32 number."""
+    known = const(number, DType.F32)
+    return node.args[node.args[0] is known] if getattr(node, "fn", "") == fn and known in node.args else None
 
 
 def takes_numbers(node: Apply) -> bool:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from truefuse.backends.cuda import tma
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.matmul import Tiles
 from truefuse.backends.cuda.source import power_of_two
+from truefuse.backends.cuda.specialised import Specialised
 from truefuse.ir import DType, sym
-from truefuse.schedule.kernel import Contraction, extent
+from truefuse.schedule.kernel import Contraction, extent, typical_step
 
 # For one multiprocessor of an H100, in nanoseconds.
 _HALF_FLOPS = 6500
@@ -41,29 +42,34 @@ def candidates(kernel: Contraction, gpu: Gpu, tf32: bool) -> list[Tiles]:
         del pending[best]
         for other in pending:
             same_shape = (other.m, other.n) == (best.m, best.n)
-            same_method = (other.tma, other.split > 1, other.resident) == (best.tma, best.split > 1, best.resident)
+            same_method = _method(other) == _method(best)
             pending[other] *= 1 + 0.04 * same_shape + 0.04 * same_method + 0.2 * (same_shape and same_method)
     return ranked
+
+
+def _method(t: Tiles) -> tuple[object, ...]:
+    return t.tma, t.split > 1, t.resident, getattr(t, "teams", 0)
 
 
 def _feasible(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
     is_exact = kernel.dtype is DType.F32 and not tf32
     for plain in _shapes(kernel, gpu, tf32):
-        described = _with_tma(kernel, plain) if gpu.has_tma and not is_exact and plain.m >= 64 else None
+        described = with_tma(kernel, plain) if gpu.has_tma and not is_exact and plain.m >= 64 else None
         steps, area = math.ceil(sym.hint(extent(kernel.k)) / plain.k), plain.m * plain.n
         for tiles in (plain, described) if described else (plain,):
             yield tiles
             count = sym.hint(tiles.tile_count(kernel))
             if tiles.tma and count > 1.5 * gpu.processors and area >= 8192:
                 yield from _resident(kernel, gpu, tiles)
-            for split in (2, 3, 4, 6, 8, 9, 12, 16) if sym.is_static(extent(kernel.k)) else ():
-                if (
-                    steps % split == 0
-                    and steps >= 2 * split
-                    and count * split <= 2 * gpu.processors
-                    and area * split <= 65536
-                ):
-                    yield dataclasses.replace(tiles, split=split, stages=min(tiles.stages, steps // split + 1))
+            splits = [
+                split
+                for split in ((2, 3, 4, 6, 8, 9, 12, 16) if sym.is_static(extent(kernel.k)) else ())
+                if steps % split == 0 and split <= min(steps / 2, 2 * gpu.processors / max(count, 1), 65536 / area)
+            ]
+            for split in splits:
+                yield dataclasses.replace(tiles, split=split, stages=min(tiles.stages, steps // split + 1))
+            if tiles.tma and gpu.is_hopper and typical_step(kernel.stores[0].offset, kernel.n[-1]) == 1:
+                yield from _specialised(kernel, gpu, tiles, [1, *splits])
 
 
 def _shapes(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
@@ -88,7 +94,7 @@ def _shapes(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
                 yield Tiles(rows, columns, depth, warps, stages, tf32)
 
 
-def _with_tma(kernel: Contraction, plain: Tiles) -> Tiles | None:
+def with_tma(kernel: Contraction, plain: Tiles) -> Tiles | None:
     tiles = dataclasses.replace(plain, tma=True)
     if tiles.right(kernel, tiles.widths[0]) is None:
         return None
@@ -105,6 +111,22 @@ def _resident(kernel: Contraction, gpu: Gpu, tiles: Tiles) -> Iterator[Tiles]:
         if stages >= 3:
             warps, out = 8 if resident == 1 else 4, tiles.result(kernel, tiles.widths[-1]) is not None
             yield dataclasses.replace(tiles, resident=resident, warps=warps, stages=stages, tma_out=out)
+
+
+def _specialised(kernel: Contraction, gpu: Gpu, tiles: Tiles, splits: Sequence[int]) -> Iterator[Tiles]:
+    """Blocks that stay, if there are tiles enough, and else one block for each."""
+    count, area = sym.hint(tiles.tile_count(kernel)), tiles.m * tiles.n
+    stage, steps = (tiles.m + tiles.n) * tiles.k * kernel.dtype.itemsize, -(-sym.hint(extent(kernel.k)) // tiles.k)
+    # Each is (blocks that share the memory, stages that are of use, and the fields that differ).
+    ways = [(n, steps // split, {"split": split}) for split in splits for n in (1, 2) if count <= 2 * gpu.processors]
+    if count > gpu.processors:
+        ways += [(1, 8, {"resident": 1, "warps": 8})] * (area >= 16384 and tiles.m >= 128)
+        ways += [(n, 8, {"resident": n, "warps": 4, "teams": 2}) for n, most in ((1, 24576), (2, 8192)) if area <= most]
+    for sharers, wanted, changes in ways:
+        found = Specialised(**dataclasses.asdict(tiles) | changes)
+        room = gpu.shared_bytes // sharers - 2048 * (1 + found.teams * found.warps)
+        if (stages := min(room // stage, wanted, 12)) >= min(3, wanted):
+            yield dataclasses.replace(found, stages=stages)
 
 
 def _estimate(kernel: Contraction, gpu: Gpu, t: Tiles) -> float:
@@ -127,4 +149,10 @@ def _estimate(kernel: Contraction, gpu: Gpu, t: Tiles) -> float:
     ending = t.m * t.n * (width / _STORE_BYTES * (0.5 if t.tma_out else 1) + len(kernel.nodes) / _NODES)
     alone = busy + 20 * steps + ending + _LATENCY * (not t.resident)
     total = max(each * (busy + 0.75 * ending), math.ceil(each / together) * alone)
+    if isinstance(t, Specialised) and t.teams == 2:
+        total = (
+            max(each * busy, each * ending * 0.75, math.ceil(each / 2 / together) * (busy + ending) - ending) + ending
+        )
+    elif isinstance(t, Specialised):
+        total *= 0.93
     return total + (t.split > 1) * (_SPLIT_LATENCY + 4 * t.m * t.n * (t.split + 1) / 64) + _LAUNCH

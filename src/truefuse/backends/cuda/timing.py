@@ -78,7 +78,8 @@ class Stopwatch:
                 for arg in trial.kernel.args:
                     if arg.constant and free + lengths[arg.position] <= end:
                         own[arg.position], free = free, free + lengths[arg.position]
-        return chain(self.device, steps).time(0, self.repeats, before=self._evict) / rounds
+        # Whatever else uses the card can only add time.
+        return min(chain(self.device, steps).times(0, self.repeats, before=self._evict)) / rounds
 
     def _launcher(self, code: KernelCode, cubin: bytes, pointer_count: int) -> Launcher:
         if (key := (code.entry, code.shared_bytes, code.overlaps)) not in self._functions:

@@ -62,17 +62,22 @@ def operand(hook: Scalar, groups: Sequence[Vars], block: Sequence[int]) -> Descr
 def image(kernel: Contraction, box: tuple[int, ...], depth: int) -> Described | None:
     """A convolution's image, read in boxes of pixels. What lies outside it arrives as zeros, which is its padding."""
     a, ranges = kernel.a, _masked_ranges(kernel.a)
-    if not isinstance(a, Load) or ranges is None or kernel.batch or sym.mod(kernel.k[-1].extent, depth) != 0:
+    if not isinstance(a, Load) or ranges is None or sym.mod(kernel.k[-1].extent, depth) != 0:
         return None
     blocks, offset, axes = {**dict(zip(kernel.m, box)), kernel.k[-1]: depth}, a.offset, []
+    # Groups lie side by side along the channels.
+    channels = (*kernel.batch, kernel.k[-1])
+    joined = {sym.flatten(channels, [var.extent for var in channels]): extent(channels)} if kernel.batch else {}
     # Taps come before the pixels, so that the box and the channels are the last axes.
     for var in (
         *(tap for tap in kernel.k[:-1] if not any(tap in at.vars and at.vars & set(kernel.m) for at in ranges)),
         *blocks,
     ):
-        at, size = next(((at, size) for at, size in ranges.items() if var in at.vars), (var, var.extent))
+        at, size = next(
+            ((at, size) for at, size in {**ranges, **joined}.items() if var in sym.variables(at)), (var, var.extent)
+        )
         pace, step = sym.coefficient_of(at, var), sym.coefficient_of(offset, var)
-        if pace is None or step is None or sym.mod(step, pace) != 0 or len(at.vars & blocks.keys()) > 1:
+        if pace is None or step is None or sym.mod(step, pace) != 0 or len(sym.variables(at) & blocks.keys()) > 1:
             return None
         if pace != 1 and blocks.get(var, 1) != 1:
             return None

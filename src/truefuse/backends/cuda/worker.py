@@ -20,6 +20,7 @@ def compile_source(source: str, entry: str, capability: int, folder: Path) -> di
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import CUDAOptions
     from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     # Triton reads a kernel's text back from its file.
     path = folder / f"{entry}.py"
@@ -30,7 +31,8 @@ def compile_source(source: str, entry: str, capability: int, folder: Path) -> di
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(module.SIGNATURE.values()) if kind[0] == "*"}
     wanted = {**module.OPTIONS, "enable_reflect_ftz": False, "sanitize_overflow": False}
     options = {field.name: wanted[field.name] for field in dataclasses.fields(CUDAOptions) if field.name in wanted}
-    kernel = ASTSource(getattr(module, entry), module.SIGNATURE, attrs=aligned)
+    function = getattr(module, entry)
+    kernel = (GluonASTSource if function.is_gluon() else ASTSource)(function, module.SIGNATURE, attrs=aligned)
     compiled = triton.compile(kernel, target=GPUTarget("cuda", capability, 32), options=options)
     header = re.search(r"\.entry[^(]*\(([^)]*)\)", compiled.asm["ptx"])
     metadata = compiled.metadata

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -115,8 +114,8 @@ class CudaGraph:
     def launch(self, stream: int) -> None:
         ok(cu.cuGraphLaunch(self.executable, stream))
 
-    def time(self, stream: int, repeats: int, before: Callable[[], None] = lambda: None) -> float:
-        """The median seconds of a replay. `before` queues untimed work ahead of each one."""
+    def times(self, stream: int, repeats: int, before: Callable[[], None] = lambda: None) -> list[float]:
+        """The seconds that each replay takes. `before` queues untimed work ahead of each one."""
         events = [(ok(cu.cuEventCreate(0)), ok(cu.cuEventCreate(0))) for _ in range(repeats)]
         try:
             self.launch(stream)
@@ -126,7 +125,7 @@ class CudaGraph:
                 self.launch(stream)
                 ok(cu.cuEventRecord(stop, stream))
             ok(cu.cuStreamSynchronize(stream))
-            return statistics.median(ok(cu.cuEventElapsedTime(start, stop)) for start, stop in events) / 1e3
+            return [ok(cu.cuEventElapsedTime(start, stop)) / 1e3 for start, stop in events]
         finally:
             for event in (event for pair in events for event in pair):
                 cu.cuEventDestroy(event)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import statistics
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -173,7 +174,8 @@ class BoundSegment:
 
         def measure(position: int, addresses: Sequence[int]) -> None:
             graph = chain(self.runtime.device, [(self.launchers[position], addresses)] * _PROFILED_TOGETHER)
-            seconds.append(graph.time(0, repeats, before=lambda: graph.launch(0)) / _PROFILED_TOGETHER)
+            times = graph.times(0, repeats, before=lambda: graph.launch(0))
+            seconds.append(statistics.median(times) / _PROFILED_TOGETHER)
 
         self.step(pointers, measure)
         return seconds

@@ -1,0 +1,227 @@
+"""The warp-specialised matmul and convolution template for Hopper, written in Gluon, Triton's lower-level language.
+
+One warp does nothing but fill a ring of stages in shared memory. Each stage has a barrier that says when it is `ready`
+and one that says when it is `free` again, and a barrier's phase flips each time round the ring.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from truefuse.backends.cuda import scalars
+from truefuse.backends.cuda.emitter import Emitter, Term, Tile
+from truefuse.backends.cuda.gpu import Gpu
+from truefuse.backends.cuda.matmul import Strip, Tiles, Writer
+from truefuse.backends.cuda.overlap import prefetch_weights, preload
+from truefuse.backends.cuda.source import Rendered, as_rows
+from truefuse.backends.cuda.tma import Described
+from truefuse.ir import DType, Var, sym
+from truefuse.schedule import body
+from truefuse.schedule.body import ROUNDINGS, Apply, Load, Result, Scalar
+from truefuse.schedule.kernel import Contraction
+
+_REGISTERS, _FETCH_REGISTERS = 65536, 32
+
+
+@dataclass(frozen=True)
+class Specialised(Tiles):
+    """With two `teams` of `warps`, they take tiles in turn: one multiplies while the other runs its epilogue."""
+
+    teams: int = 1
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For each thread at the start, and for each of a team's once the fetching group of four warps has given way.
+
+        A lone small team leaves room for a second block, of this kernel or of the next.
+        """
+        warps = self.teams * self.warps
+        limit = _REGISTERS // (32 * (warps + 4) * (2 if warps == 4 else self.resident or 1)) // 8 * 8
+        return limit, (limit * (warps + 4) - 4 * _FETCH_REGISTERS) // warps // 8 * 8
+
+    def render(self, kernel: Contraction, gpu: Gpu) -> Rendered:
+        main = Writer(self, kernel, gpu, _Gluon(kernel))
+        fetcher, team = _Fetcher(self, kernel, gpu, _Gluon(kernel)), _Team(self, kernel, gpu, _Gluon(kernel))
+        fetcher.write()
+        team.write(self.teams)
+        e, dtype = main.e, scalars.type_name(kernel.dtype)
+        stages = ["left", *(f"right{i}" for i in range(len(self.widths)))]
+        for name, found in zip(stages, fetcher.operands):
+            shape, position = [self.stages, *as_rows(found.layout.block)], fetcher.maps.index(found.layout)
+            e.line(f"{name} = gl.allocate_shared_memory({dtype}, {shape}, map{position}.layout)")
+        barriers = {"ready": self.stages, "free": self.stages} | ({"turn": 2} if self.teams == 2 else {})
+        for name, count in barriers.items():
+            e.line(f"{name} = gl.allocate_shared_memory(tl.int64, [{count}, 1], hopper.mbarrier.MBarrierLayout())")
+            e.line(f"for i in gl.static_range({count}):", f"    hopper.mbarrier.init({name}.index(i), 1)")
+        prefetch_weights(e, kernel, gpu, main.blocks)
+        shared = [*(f"size{i}" for i in range(len(kernel.symbols))), *stages, *barriers]
+        pointers = [f"arg{i}" for i in range(len(kernel.args) + 2 * (self.split > 1))]
+        maps = [f"map{i}" for i in range(len(fetcher.maps))]
+        e.functions += [
+            _function("multiply", [*pointers, *shared, "team: gl.constexpr"], team.e),
+            _function("fetch", [*maps, *shared], fetcher.e),
+        ]
+        roles = [f"(multiply, ({', '.join(pointers + shared)}, {i}))" for i in range(self.teams)]
+        roles.append(f"(fetch, ({', '.join(maps + shared)}))")
+        limit, team_registers = self.registers
+        warps, registers = [self.warps, 1][-self.teams :], [team_registers, _FETCH_REGISTERS][-self.teams :]
+        e.line(f"gl.warp_specialize([{', '.join(roles)}], {warps}, {registers})")
+        return main.finish(fetcher.maps, maxnreg=limit)
+
+
+class _Gluon(Emitter):
+    """Gluon takes most of Triton's functions as they are, but must be told how a tile is spread over the threads."""
+
+    is_gluon = True
+
+    def lanes(self, count: int, axis: int, rank: int, layout: str = "coalesced") -> Term:
+        plain = super().lanes(count, axis, rank)
+        laid_out = f"gl.arange(0, {count}, gl.SliceLayout({1 - axis}, {layout}))"
+        return Term(plain.text.replace(f"tl.arange(0, {count})", laid_out), plain.shape)
+
+    def spread(self, term: Term, shape: Tile) -> str:
+        return term.text if term.shape == shape else f"gl.broadcast({term}, gl.zeros({shape}, tl.int1, coalesced))[0]"
+
+
+class _Role(Writer):
+    def _stage(self, tile: Term, at: Term) -> tuple[Term, Term, Term]:
+        """How many steps the block has taken, the stage that this one uses, and the phase of that stage's barriers."""
+        t, e = self.t, self.e
+        earlier = f"{self._tiles_before(tile)} * {e.size(self.step.extent)} + " if t.resident else ""
+        taken = e.let(f"tl.cast({earlier}{at}, tl.int32)", name="taken")
+        return taken, e.let(f"{taken} % {t.stages}", name="stage"), e.let(f"{taken} // {t.stages} & 1", name="phase")
+
+    def _tiles_before(self, tile: Term) -> str:
+        return f"tl.cast({tile} // {self.t.resident * self.gpu.processors}, tl.int32)"
+
+
+class _Fetcher(_Role):
+    @property
+    def operands(self) -> list[Described]:
+        found = [self.t.left(self.kernel), *(self.t.right(self.kernel, strip.width) for strip in self.strips)]
+        return [x for x in found if x is not None]
+
+    def write(self) -> None:
+        """The first stages get their weights while the kernel before this one still runs."""
+        t, e, b = self.t, self.e, self.kernel.b
+        steps = self.step.extent // t.split
+        early = min(t.stages, steps) if isinstance(steps, int) and isinstance(b, Load) and b.arg.constant else 0
+        if early:
+            with e.block():
+                self._locate(self._first_tile())
+                with self._each_step(early) as at:
+                    self._fetch_right(e.let(f"tl.cast({at}, tl.int32)", name="stage"), "True")
+        e.line("gdc_wait()", "gdc_launch_dependents()")
+        with self._each_tile() as tile, self._each_step() as at:
+            taken, stage, phase = self._stage(tile, at)
+            e.line(f"hopper.mbarrier.wait(free.index({stage}), {phase} ^ 1)")
+            self._fetch_right(stage, f"{taken} >= {early}")
+            self._copy(self.strips[0], self.operands[0], "left", stage, "True")
+
+    def _fetch_right(self, stage: Term, condition: str) -> None:
+        size = (self.t.m + self.t.n) * self.t.k * self.kernel.dtype.itemsize
+        self.e.line(f"hopper.mbarrier.expect(ready.index({stage}), {size}, pred={condition})")
+        for i, (strip, found) in enumerate(zip(self.strips, self.operands[1:])):
+            self._copy(strip, found, f"right{i}", stage, condition)
+
+    def _copy(self, strip: Strip, found: Described, ring: str, stage: Term, condition: str) -> None:
+        name, at = self._through_map(strip, found)
+        places = f"ready.index({stage}), {ring}.index({stage})"
+        self.e.line(f"hopper.tma.async_copy_global_to_shared({name}, {at}, {places}, pred={condition})")
+
+
+class _Team(_Role):
+    def write(self, teams: int) -> None:
+        t, e = self.t, self.e
+        vector = 16 // self.kernel.stores[0].arg.dtype.itemsize
+        across = min(max(t.widths[-1] // vector, 1), 8)
+        spread = f"[1, {vector}], [{32 // across}, {across}], [{t.warps}, 1], [1, 0]"
+        e.line(f"coalesced: gl.constexpr = gl.BlockedLayout({spread})")
+        for strip in self.strips:
+            instruction = [16, strip.width, 32 // self.kernel.dtype.itemsize]
+            e.line(
+                f"held{strip.start}: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [{t.warps}, 1], {instruction})"
+            )
+        if t.resident:
+            e.line("gdc_wait()")
+        with self._each_tile(f"tl.program_id(0) + team * {t.resident * self.gpu.processors}", teams) as tile:
+            self._bind_lanes()
+            handovers = [self._handover(strip) for strip in self.strips]
+            if not t.resident:
+                preload(e, [head for _, head, _ in handovers], weights_only=True)
+                e.line("gdc_wait()")
+            if t.split == 1:
+                preload(e, self._early(), skip=[node for node, _, _ in handovers])
+            if teams == 2:
+                e.line(f"hopper.mbarrier.wait(turn.index(team), {self._tiles_before(tile)} // 2 + 1 - team & 1)")
+            self._multiply(tile, passes_turn=teams == 2)
+            with self._when_whole(tile):
+                for strip, handover in zip(self.strips, handovers):
+                    self._epilogue(strip, *handover)
+
+    def _multiply(self, tile: Term, passes_turn: bool) -> None:
+        """One step stays in flight while the next is issued, so a stage is freed a step late."""
+        t, e = self.t, self.e
+        names = ", ".join(str(strip.acc) for strip in self.strips)
+        for strip in self.strips:
+            e.line(
+                f"{strip.acc} = hopper.warpgroup_mma_init(gl.zeros({strip.acc.shape}, tl.float32, held{strip.start}))"
+            )
+        e.line("last = 0")
+        with self._each_step() as at:
+            _, stage, phase = self._stage(tile, at)
+            e.line(f"hopper.mbarrier.wait(ready.index({stage}), {phase})")
+            a = e.let(f"left.index({stage}).reshape({[t.m, t.k]})", name="a")
+            for i, strip in enumerate(self.strips):
+                b = f"right{i}.index({stage}).reshape({[strip.width, t.k]}).permute((1, 0))"
+                e.line(f"{strip.acc} = hopper.warpgroup_mma({a}, {b}, {strip.acc}, is_async=True)")
+            e.line(f"{names} = hopper.warpgroup_mma_wait({len(self.strips)}, deps=({names},))")
+            e.line(*(f"{strip.acc} = hopper.warpgroup_mma_init({strip.acc})" for strip in self.strips))
+            e.line(f"hopper.mbarrier.arrive(free.index(last), pred={at} > 0)", f"last = {stage}")
+        if passes_turn:
+            e.line("hopper.mbarrier.arrive(turn.index(1 - team))")
+        e.line(f"{names} = hopper.warpgroup_mma_wait(0, deps=({names},))")
+        if t.resident:
+            e.line("hopper.mbarrier.arrive(free.index(last))")
+
+    def _held(self, strip: Strip, axis: int) -> Term:
+        assert isinstance(self.e, _Gluon)
+        return self.e.lanes(strip.acc.shape[axis], axis, 2, f"held{strip.start}")
+
+    def _handover(self, strip: Strip) -> tuple[Scalar, Scalar, DType]:
+        """The node at which the epilogue changes layout, that node in the accumulator's layout, and its dtype."""
+        column = sym.loop_var(f"held_{strip.var.name}", strip.var.extent)
+        self._bind_side(column, self.corner[strip.var], self.t.n, self._held(strip, 1))
+        node, dtype = _first_narrowing(strip.kernel, {strip.var, self.batch, *self.kernel.symbols})
+        return node, body.substitute(node, {strip.var: column}), dtype
+
+    def _epilogue(self, strip: Strip, node: Scalar, head: Scalar, dtype: DType) -> None:
+        e = self.e
+        with e.knowing({x: strip.acc for x in body.walk(head) if isinstance(x, Result)}):
+            narrow = f"{e.value(head)}.to({scalars.type_name(dtype)})"
+            moved = e.let(f"gl.convert_layout({narrow}, coalesced).to(tl.float32)", strip.acc.shape)
+        with e.knowing({node: moved}):
+            e.store_all(strip.kernel.stores, [var for var in node.vars if not var.is_symbol])
+
+
+def _first_narrowing(kernel: Contraction, columnwise: set[Var]) -> tuple[Scalar, DType]:
+    """Follows the sum through its bias and scale to where it is rounded: 16 bits move between threads twice as fast."""
+    node: Scalar = next(x for x in kernel.nodes if isinstance(x, Result))
+    while True:
+        users = [x for x in kernel.nodes if node in x.children]
+        stored = [store.arg.dtype for store in kernel.stores if store.value is node]
+        dtype, *others = {*stored, *(ROUNDINGS.get(getattr(x, "fn", ""), DType.F32) for x in users)}
+        if dtype.is_half and not others:
+            return node, dtype
+        if stored or len(users) != 1 or not isinstance(users[0], Apply) or users[0].dtype is not DType.F32:
+            return node, DType.F32
+        if not all(arg is node or arg.vars <= columnwise for arg in users[0].args):
+            return node, DType.F32
+        node = users[0]
+
+
+def _function(name: str, parameters: Sequence[str], e: Emitter) -> str:
+    statements = "\n".join(e.lines).replace("tl.full((), ", "gl.full((), ")
+    return f"def {name}({', '.join(parameters)}):\n{textwrap.indent(statements, '    ')}"

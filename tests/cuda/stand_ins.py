@@ -1,0 +1,158 @@
+"""What Triton's interpreter lacks: libdevice, dependent launch, the kernels' few lines of PTX, and Gluon.
+
+Gluon's warp groups become threads, and its barriers keep their phases and byte counts, so a kernel that would hang
+raises an error. A product reads its stages only when it is waited for, so a stage that is freed too early is noticed.
+"""
+
+import re
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from truefuse.ir.scalar import SCALAR_OPS
+
+PATIENCE = 20
+changed = threading.Condition()
+
+
+def number(x):
+    return x.handle.data.item() if isinstance(x, tl.tensor) else x
+
+
+def tensor(data, like):
+    handle = interpreter.TensorHandle(data, like.dtype)
+    return tl.tensor(handle, tl.block_type(like.dtype, list(data.shape)) if like.type.is_block() else like.type)
+
+
+def from_numpy(function):
+    return lambda *args: tensor(
+        np.asarray(function(*(x.handle.data for x in args)), args[0].handle.data.dtype), args[0]
+    )
+
+
+def vector_load(count):
+    def load(pointer, at):
+        assert not (pointer.handle.data[at.handle.data >= 0] % (4 * count)).any(), "a vector is not aligned"
+        return [tl.load(pointer.to(tl.pointer_type(tl.int32)) + i, mask=at >= 0, other=0) for i in range(count)]
+
+    return load
+
+
+class Cell:
+    """A stage or a barrier."""
+
+    def __init__(self):
+        self.phase, self.arrivals, self.bytes, self.data = 0, 1, 0, None
+
+    def reshape(self, shape):
+        return View(lambda: self.data.reshape(shape))
+
+    def signal(self, arrivals=0, size=0):
+        with changed:
+            self.arrivals, self.bytes = self.arrivals - arrivals, self.bytes + size
+            assert self.arrivals >= 0, "a barrier got two arrivals in one phase"
+            if self.arrivals == self.bytes == 0:
+                self.phase, self.arrivals = self.phase ^ 1, 1
+                changed.notify_all()
+
+    def wait(self, phase):
+        with changed:
+            assert changed.wait_for(lambda: self.phase != number(phase), PATIENCE), "the kernel hangs"
+
+
+class View:
+    def __init__(self, read):
+        self.read = read
+
+    def permute(self, order):
+        return View(lambda: tl.trans(self.read()))
+
+
+def allocate(dtype, shape, layout):
+    cells = [Cell() for _ in range(shape[0])]
+    return types.SimpleNamespace(index=lambda i: cells[number(i)])
+
+
+def copy(descriptor, at, barrier, stage, pred):
+    if number(pred):
+        stage.data = descriptor.load(at)
+        barrier.signal(size=-stage.data.handle.data.nbytes)
+
+
+def product_wait(allowed, deps):
+    """An accumulator is its value and the products that are still in flight."""
+    results = []
+    for value, pending in deps:
+        done = len(pending) - allowed // len(deps)
+        for a, b in pending[:done]:
+            value = tl.dot(a.read(), b.read(), value)
+        results.append((value, pending[done:]) if allowed else value)
+    return results if len(results) > 1 else results[0]
+
+
+def specialise(roles, warps, registers):
+    with ThreadPoolExecutor(len(roles)) as pool:
+        for job in [pool.submit(function, *args) for function, args in roles]:
+            job.result()
+
+
+def nothing(*args, **kwargs):
+    return None
+
+
+def namespace():
+    space, renamed = types.SimpleNamespace, {"round": "rint", "rem": "fmod"}
+    barriers = space(
+        MBarrierLayout=nothing,
+        init=nothing,
+        wait=Cell.wait,
+        expect=lambda barrier, size, pred: number(pred) and barrier.signal(1, size),
+        arrive=lambda barrier, pred=True: number(pred) and barrier.signal(1),
+    )
+    return {
+        "libdevice": space(**{renamed.get(name, name): from_numpy(op.numpy) for name, op in SCALAR_OPS.items()}),
+        **dict.fromkeys(
+            ["gdc_wait", "gdc_launch_dependents", "prefetch", "prefetch_maps", "NVMMASharedLayout"], nothing
+        ),
+        "quick_exp2": from_numpy(np.exp2),
+        "from_neighbour": from_numpy(lambda x: x[np.arange(len(x)) ^ 1]),
+        **{f"{kind}_{count}": vector_load(count) for kind in ("load", "stream") for count in (1, 2, 4)},
+        "TensorDescriptor": lambda *args: TensorDescriptor(*args[:4]),
+        "gluon": space(
+            jit=lambda f: (
+                f if f.__name__ in ("multiply", "fetch") or "map0" not in f.__code__.co_varnames else triton.jit(f)
+            )
+        ),
+        "gl": space(
+            **dict.fromkeys(["BlockedLayout", "SliceLayout", "NVMMADistributedLayout", "constexpr"], nothing),
+            arange=lambda start, stop, layout: tl.arange(start, stop),
+            zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
+            full=lambda *args: tl.full(*args),
+            broadcast=lambda *args: tl.broadcast(*args),
+            convert_layout=lambda x, layout: x,
+            static_range=range,
+            allocate_shared_memory=allocate,
+            warp_specialize=specialise,
+        ),
+        "hopper": space(
+            mbarrier=barriers,
+            tma=space(async_copy_global_to_shared=copy),
+            warpgroup_mma_init=lambda x: x if isinstance(x, tuple) else (x, []),
+            warpgroup_mma=lambda a, b, acc, is_async: (acc[0], [*acc[1], (a, b)]),
+            warpgroup_mma_wait=product_wait,
+        ),
+    }
+
+
+def without_what_they_replace(source):
+    parts = [part for part in source.split("\n\n\n") if "inline_asm_elementwise" not in part]
+    source = re.sub(r"from triton.(language.extra|experimental).*", "", "\n\n\n".join(parts))
+    return re.sub(
+        r"map\d\.layout|(?<=\w): gl.constexpr(?= =)", lambda found: "None" * found[0].startswith("map"), source
+    )
