@@ -15,8 +15,10 @@ import numpy as np
 
 from tests.cpu.harness import RUNNABLE, assert_agrees, build, normal, trace
 from truefuse import ops
-from truefuse.backends.cpu import backend, prepare
+from truefuse.backends.cpu import backend, columns, prepare, tiles
 from truefuse.ir import primitives, sym
+
+_THRESHOLDS = columns._NARROWEST, columns._FEWEST_ROWS, tiles.PRIVATE_CACHE
 
 
 def size(draw, most):
@@ -26,6 +28,8 @@ def size(draw, most):
 def convolution(draw):
     rank, groups = draw.choice([1, 2, 2, 2, 3]), draw.choice([1, 1, 1, 3, 8, 20])
     channels, filters = (1, draw.choice([1, 1, 2])) if groups == 20 else (size(draw, 90 // groups) for _ in "cf")
+    if groups == 8 and draw.random() < 0.5:
+        groups, channels, filters = size(draw, 12), *[draw.choice([2, 4, 8])] * 2
     taps, stride, dilation = (
         [draw.choice(options) for _ in range(rank)] for options in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 2])
     )
@@ -75,7 +79,7 @@ def attention(draw):
 
 
 def loops(draw):
-    steps = [(draw.randrange(8), draw.randrange(3), draw.sample(range(3), 3)) for _ in range(draw.randint(1, 4))]
+    steps = [(draw.randrange(9), draw.randrange(3), draw.sample(range(3), 3)) for _ in range(draw.randint(1, 4))]
 
     def function(x):
         for kind, axis, order in steps:
@@ -89,6 +93,7 @@ def loops(draw):
                 lambda x=x, axis=axis: ops.narrow(x, axis, 0, (x.shape[axis] + 1) // 2, 2),
                 lambda x=x, axis=axis: ops.sum(x * x, axis, keepdims=True),
                 lambda x=x: ops.reshape(x, x.shape[::-1]),
+                lambda x=x: ops.resize(x, [x.shape[2] * 2 + 1], "linear"),
             ][kind]()
         return x
 
@@ -116,13 +121,15 @@ def guarded(array, at_end):
 def failure(seed):
     draw = random.Random(seed)
     backend.SMALL_WORK, backend.WINOGRAD_SHARE, prepare._LEAST_OUTPUTS = 0, math.inf, draw.choice([0, 1 << 14])
+    columns._NARROWEST, columns._FEWEST_ROWS, tiles.PRIVATE_CACHE = draw.choice([(4, 2, 1 << 10), _THRESHOLDS])
     family, arch = (
         draw.choice([convolution, convolution, product, attention, loops, loops, sampling]),
         draw.choice(RUNNABLE),
     )
     function, shapes, weights = family(draw)
     count = len(shapes) - weights * (draw.random() < 0.8)
-    arrays = [normal(*shape, seed=position) for position, shape in enumerate(shapes)]
+    dtype = draw.choice([np.float32] * 3 + [np.float64])
+    arrays = [normal(*shape, dtype=dtype, seed=position) for position, shape in enumerate(shapes)]
     # Equal sizes share a symbol. Those that a weight or a convolution's groups depend on stay static.
     fixed = {1, 2, *(n for shape in shapes[count:] for n in shape)}
     fixed |= {shapes[0][-1], *shapes[1]} if family is convolution else set()

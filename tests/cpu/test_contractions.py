@@ -48,7 +48,13 @@ def test_products_of_other_types(dtype):
     x, image, w, filters = (
         (normal(*shape) * 3).astype(dtype.numpy) for shape in [(9, 33), (1, 9, 6, 7), (33, 21), (5, 9, 3, 3)]
     )
-    check(lambda x, image, w, f: [primitives.matmul(x, w), conv(image, f, padding=1)], [x, image], [w, filters])
+
+    def products(x, image, w, filters):
+        return [primitives.matmul(x, w), primitives.matmul(x, ops.transpose(x)), conv(image, filters, padding=1)]
+
+    tolerance = 1e-14 if dtype is DType.F64 else 2e-6
+    engine = check(products, [x, image], [w, filters], tolerance=tolerance)
+    assert (f"tf_multiply_{dtype}" in engine.source) == (dtype is not DType.I8)
 
 
 @each_isa
@@ -64,11 +70,24 @@ def test_products_of_other_types(dtype):
         ((2, 3, 30, 33), (9, 3, 3, 5), {"padding": [(1, 1), (4, 0)]}),
         ((2, 21, 13, 17), (21, 1, 5, 5), {"padding": 2, "groups": 21}),
         ((1, 40, 15, 14), (40, 1, 3, 3), {"padding": 1, "stride": 2, "groups": 40}),
+        ((1, 3, 70, 90), (6, 1, 3, 2), {"padding": 1, "groups": 3}),
         ((1, 6, 30), (12, 1, 4), {"padding": 3, "dilation": 2, "groups": 6}),
     ],
 )
 def test_convolution(arch, image, filters, geometry):
     check(lambda x, w: ops.tanh(conv(x * 0.1, w, **geometry) * 0.1), [normal(*image)], [normal(*filters)], arch)
+
+
+@each_isa
+def test_narrow_groups_share_a_vector_and_keep_their_nans_apart(arch):
+    image = normal(2, 40, 9, 11)
+    image[0, 13, 4, 5] = np.nan
+
+    def layers(x, *weights):
+        return [conv(x * 2, w, stride, 1, groups=40 // w.shape[1]) for stride, w in zip((1, 2, 1), weights)]
+
+    weights = [normal(40, 2, 3, 3), normal(40, 4, 3, 5), normal(40, 8, 1, 3)]
+    check(layers, [image], weights, arch, uses="depthwise")
 
 
 @each_isa

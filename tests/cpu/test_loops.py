@@ -47,6 +47,28 @@ def test_reductions(arch):
     check(reductions, [normal(3, 150, 83)], arch=arch)
 
 
+@each_isa
+def test_reductions_down_the_columns_of_a_large_tensor(arch):
+    def columns(x, v):
+        return [ops.softmax(x, 1), ops.argmax(x, 1), ops.sum(x * x, (0, 1)), ops.any(x > 3, 1), ops.matmul(v, x)]
+
+    engine = check(columns, [normal(2, 67, 1101), normal(2, 3, 67)], arch=arch)
+    assert sum(kernel.entry.startswith("columns") for kernel in engine.plan.kernels) >= 3
+
+
+@each_isa
+def test_gathers_by_a_table_or_a_formula(arch):
+    # The table rises slowly, then quickly, then falls, and then rises with one entry out of place.
+    table = np.concatenate([np.arange(32) // 3, np.arange(32) * 2, 40 - np.arange(32) // 2, 50 + np.arange(32) // 4])
+    table[-3] = 2
+
+    def gathers(x, grouped, scales, table):
+        return [ops.take(x, table, 1), ops.resize(x, [192], "linear"), ops.tanh(grouped) * ops.expand_dims(scales, 1)]
+
+    engine = check(gathers, [normal(3, 64), normal(50, 16, 3), normal(16)], [table.astype(np.int32)], arch)
+    assert "vgather_near" in engine.source
+
+
 def test_sizes_without_bounds():
     graph, _ = trace(
         lambda x: views(x) + reductions(x), [normal(1)], shapes=[(3, sym.symbol("m", 2), sym.symbol("n", 3))]

@@ -83,13 +83,13 @@ class CpuBackend:
         if isinstance(kernel, Contraction):
             return loops.plain(kernel.as_loops()) if small else self._contraction(kernel, options)
         assert isinstance(kernel, Loops)
-        return loops.plain(kernel) if small else loops.vectorised(kernel, self.isa)
+        return loops.plain(kernel) if small else loops.vectorised(kernel, self.isa, jobs())
 
     def _contraction(self, kernel: Contraction, options: Options) -> Function:
-        if depthwise.suits(kernel):
+        if depthwise.suits(kernel, self.isa):
             return depthwise.render(kernel, self.isa)
         if not matmul.suits(kernel, self.isa):
-            return loops.vectorised(kernel.as_loops(), self.isa)
+            return loops.vectorised(kernel.as_loops(), self.isa, jobs())
         direct = matmul.blocking(apart := matmul.with_planes_apart(kernel), self.isa, jobs())
         if options.effort >= 2 and winograd.suits(kernel):
             transformed = winograd.blocking(kernel, self.isa, jobs())

@@ -49,6 +49,12 @@ def varying_part(size: Size, var: Var) -> Size:
     return sym.total(sym.product(atoms) * factor for atoms, factor in sym.terms(size) if var in sym.variables(*atoms))
 
 
+def is_foreseen(offset: Size, var: Var) -> bool:
+    """Whether the lanes' offsets come from a formula or a table, as in resizing, rather than from the input."""
+    nodes = body.walk(body.index(varying_part(offset, var)))
+    return all(node.arg.constant for node in nodes if isinstance(node, Load))
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def held_as(node: Scalar) -> DType:
     """The element type of the vector that holds `node`. An int64 whose values are small takes half the room."""

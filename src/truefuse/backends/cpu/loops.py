@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from truefuse.backends.cpu import lanes, neighbours, restructure, sampling, transposing
+from truefuse.backends.cpu import columns, lanes, neighbours, restructure, sampling, transposing
 from truefuse.backends.cpu.function import Function
 from truefuse.backends.cpu.packing import position
 from truefuse.backends.cpu.vectors import VectorWriter, parts
@@ -44,7 +44,7 @@ def plain(kernel: Loops) -> Function:
     return Function.of("loops", kernel, writer, 1)
 
 
-def vectorised(kernel: Loops, isa: Isa) -> Function:
+def vectorised(kernel: Loops, isa: Isa, threads: int) -> Function:
     if kernel.collides:
         return _in_order(kernel, isa)
     if crossing := transposing.crossing(kernel, isa.lanes):
@@ -54,9 +54,11 @@ def vectorised(kernel: Loops, isa: Isa) -> Function:
     writer, regions, total = VectorWriter(kernel, isa, streams=True), restructure.regions(kernel), list[Size]()
     for region in regions:
         region = neighbours.paired(region)
-        options = [(best_nest(x, isa.lanes), x) for x in (region, *restructure.unrolled(region))]
+        options = [(best_nest(x, isa.lanes), x) for x in (region, *restructure.variants(region, isa.lanes))]
         # Unrolling takes longer to compile, so it must gain something.
         nest, chosen = min(options, key=lambda option: option[0].cost * (1 if option[1] is region else 1.15))
+        if len(regions) == 1 and nest.along is not None and columns.suits(chosen, nest.along):
+            return columns.render(chosen, isa, nest.along, threads)
         writer.expect(chosen)
         writer.runs = neighbours.runs(chosen)
         with _shared_loops(writer, nest, alone=len(regions) == 1) as pieces:

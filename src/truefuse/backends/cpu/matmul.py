@@ -1,8 +1,8 @@
 """Matmuls and convolutions on register tiles.
 
 A piece is a block of rows times one panel of columns. Rows are read in place through a table of pointers, one for each
-row and tap, and are copied only if their elements are not adjacent values of the type that is summed. The store hooks run on a few tiles
-at a time, while the sums are in the first-level cache.
+row and tap, and are copied only if their elements are not adjacent values of the type that is summed. The store hooks
+run on a few tiles at a time, while the sums are in the first-level cache.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ _SHORTEST_RUN = 8
 """A row's taps are copied side by side if each is shorter than this."""
 
 _FEW_ROWS = 16
+_TALL = (96, 192)
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,18 @@ def suits(kernel: Contraction, isa: Isa) -> bool:
     """Whether tiles beat plain loops. They need columns to share each load, and rows to repay packing at run time."""
     if kernel.dtype.wide not in (DType.F32, DType.F64, DType.I32) or not kernel.n or not kernel.k:
         return False
-    if sym.bounds(extent(kernel.n))[1] * 4 <= isa.lanes and _suits_dot_products(kernel, isa):
+    if sym.bounds(extent(kernel.n))[1] * 4 <= isa.lanes and _suits_loops(kernel, isa):
         return False
     if kernel.windows and kernel.batch and sym.hint(extent(kernel.n)) * sym.hint(kernel.k[-1].extent) < 16:
         return False
     return packing.is_packable(kernel.b, kernel.n + kernel.k) or sym.bounds(extent(kernel.m))[1] >= 4
 
 
-def _suits_dot_products(kernel: Contraction, isa: Isa) -> bool:
-    """Whether plain loops could run the sum along the lanes."""
-    last, loads = kernel.k[-1], (x for x in body.walk(kernel.a, kernel.b) if isinstance(x, Load))
-    return sym.hint(last.extent) >= 2 * isa.lanes and all(typical_step(x.offset, last) <= 1 for x in loads)
+def _suits_loops(kernel: Contraction, isa: Isa) -> bool:
+    """Whether plain loops could run the sum or the rows along the lanes."""
+    loads = [x for x in body.walk(kernel.a, kernel.b) if isinstance(x, Load)]
+    long = (var for var in (kernel.k[-1], *kernel.m[-1:]) if sym.hint(var.extent) >= 2 * isa.lanes)
+    return any(all(typical_step(x.offset, var) <= 1 for x in loads) for var in long)
 
 
 def with_planes_apart(kernel: Contraction) -> Contraction:
@@ -81,10 +83,11 @@ def blocking(kernel: Contraction, isa: Isa, threads: int) -> Blocking:
     # Few rows wait for their weights, so those stay narrow. Many would pay for widening them over and over.
     stored = kernel.dtype if packed and m <= _FEW_ROWS else kernel.dtype.wide
     row_bytes = stored.wide.itemsize * k / (sym.hint(extent(taps)) if taps else 1)
-    found = []
+    # Every block packs its own panels, unless that was done at build time.
+    found, heights = [], (4, 8, 12, 16, 24, 32, 48, 64, *(() if packed else _TALL))
     for tile in tiles.tiles(isa, stored):
         panels, panel_bytes = math.ceil(n / tile.columns), k * tile.step_bytes
-        for rows in {tiles.even_length(m, tile.rows * count, tile.rows) for count in (4, 8, 12, 16, 24, 32, 48, 64)}:
+        for rows in {tiles.even_length(m, tile.rows * count, tile.rows) for count in heights}:
             blocks = math.ceil(m / rows)
             compute = tile.cycles(math.ceil(m / blocks), k)
             resident = panels * panel_bytes <= tiles.PRIVATE_CACHE

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from truefuse import ops
+from truefuse.backends.cpu.depthwise import fits_lanes
 from truefuse.ir import DType, Graph, Node, Op, Value, primitives, sym
 from truefuse.ir.graph import emit
 from truefuse.passes.rewrite import Facts, Rule, rewrite, rule
@@ -15,7 +16,7 @@ def prepare(graph: Graph, lanes: int) -> Graph:
     def merge_narrow_groups(node: Node, facts: Facts) -> Value | None:
         return _with_wider_groups(node, facts, lanes)
 
-    return rewrite(graph, [Rule(Op.CONV, merge_narrow_groups), pad_thin_image])
+    return rewrite(graph, [Rule(Op.CONV, merge_narrow_groups), pad_thin_image, filter_planes_apart])
 
 
 def _with_wider_groups(node: Node, facts: Facts, lanes: int) -> Value | None:
@@ -25,11 +26,22 @@ def _with_wider_groups(node: Node, facts: Facts, lanes: int) -> Value | None:
         return None
     filters, channels = sym.hint(weight.shape[0]) // groups, sym.hint(weight.shape[1])
     joined = max(count for count in range(1, max(lanes // filters, 1) + 1) if groups % count == 0)
-    if joined == 1 or sym.hint(node.output.size) < _LEAST_OUTPUTS:
+    if joined == 1 or fits_lanes(filters, channels, lanes) or sym.hint(node.output.size) < _LEAST_OUTPUTS:
         return None
     shape = (weight.shape[0], joined * channels, *weight.shape[2:])
     spread = primitives.view(weight, shape, lambda o, c, *taps: (o, c - o // filters % joined * channels, *taps), 0)
     return primitives.conv(x, spread, node["stride"], node["padding"], node["dilation"], groups // joined)
+
+
+@rule(Op.CONV)
+def filter_planes_apart(node: Node, facts: Facts) -> Value | None:
+    """A few channels that are filtered separately, as in a blur, would leave most lanes idle side by side."""
+    (x, weight), groups = node.inputs, node["groups"]
+    if not 1 < groups < 4 or weight.shape[1] != 1 or sym.hint(node.output.size) < _LEAST_OUTPUTS:
+        return None
+    geometry, filters = (node["stride"], node["padding"], node["dilation"], 1), weight.shape[0] // groups
+    planes = ((ops.narrow(x, 1, i, 1), ops.narrow(weight, 0, i * filters, filters)) for i in range(groups))
+    return primitives.concat([primitives.conv(plane, own, *geometry) for plane, own in planes], 1)
 
 
 @rule(Op.CONV)

@@ -9,7 +9,7 @@ from truefuse.backends.cpu.lanes import operations
 from truefuse.ir import Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Apply, NonNegative, Rewriter
-from truefuse.schedule.kernel import Loops
+from truefuse.schedule.kernel import Loops, extent, merged
 from truefuse.schedule.loops import normalized, with_loops
 
 _MOST_REGIONS = 8
@@ -28,8 +28,14 @@ def regions(kernel: Loops, most: int = _MOST_REGIONS) -> list[Loops]:
     return [kernel]
 
 
-def unrolled(kernel: Loops) -> Iterator[Loops]:
-    """The kernel with one short outer loop written out. The copies share work, and their sums overlap in time."""
+def variants(kernel: Loops, width: int) -> Iterator[Loops]:
+    """The kernel with one short outer loop written out, or with the last one, if it wastes lanes, joined to the next.
+
+    Copies that are written out share work, and their sums overlap in time.
+    """
+    if len(kernel.outer) > 1 and isinstance(short := kernel.outer[-1].extent, int) and short % width and short < 48:
+        both = sym.loop_var("joined", extent(kernel.outer[-2:]))
+        yield with_loops(kernel, (*kernel.outer[:-2], both), kernel.inner, merged(kernel.outer[-2:], both))
     for var in kernel.outer:
         if (
             isinstance(count := var.extent, int)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from truefuse.backends.cpu import restructure, tiles
+from truefuse.backends.cpu import lanes, restructure, tiles
 from truefuse.backends.cpu.packing import position
 from truefuse.backends.cpu.vectors import VectorWriter
 from truefuse.backends.cpu.writer import Routine
@@ -44,6 +44,8 @@ def planar_image(kernel: Loops) -> Image | None:
     """The image that the kernel samples, if it takes enough samples to repay a copy."""
     loads = [x for x in kernel.nodes if isinstance(x, Load) and _direct_part(x.offset) != x.offset]
     if not loads or kernel.inner or len(kernel.nodes) > _MOST_NODES or loads[0].arg.dtype is not DType.F32:
+        return None
+    if all(_is_resized(load) for load in loads):
         return None
     direct = _direct_part(loads[0].offset)
     if any(
@@ -107,6 +109,13 @@ class Copy:
                 )
             writer.bind(self.origin, "0")
         writer.links.add(Routine("transpose.c"))
+
+
+def _is_resized(load: Load) -> bool:
+    """Whether each axis is read through a table of its own. The lanes then read close together, and need no copy."""
+    tables = [x.vars for x in sym.atoms(load.offset) if isinstance(x, Indirect)]
+    used = frozenset[Var]().union(*tables)
+    return sum(map(len, tables)) == len(used) and all(lanes.is_foreseen(load.offset, var) for var in used)
 
 
 def _direct_part(offset: Size) -> Size:

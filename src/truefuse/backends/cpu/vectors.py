@@ -191,6 +191,8 @@ class VectorWriter(Writer):
             address, at, width = self._place(load, block.along)
             call = f"vgather_{kind}(" if kind in (F32, I32) and width is I32 else f"GATHER({kind}, "
             text = f"{call}{address}, {at}, {each or 'vsplat_boolean(1)'})"
+            if step is None and (kind, width, each) == (F32, I32, "") and lanes.is_foreseen(load.offset, block.along):
+                text = f"vgather_near({address}, {at})"
         text = f"{shared} ? {text} : (v{kind}){{0}}" if shared else text
         if dtype is BOOL:
             return f"vne_i32(vfrom_u8({text}), vsplat_i32(0))"

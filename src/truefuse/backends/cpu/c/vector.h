@@ -162,6 +162,17 @@ INLINE vi32 vload_where_i32(const i32 *p, vboolean m) { return (vi32)vload_where
 INLINE void vstore_where_i32(i32 *p, vi32 x, vboolean m) { vstore_where_f32((f32 *)p, (vf32)x, m); }
 INLINE vi32 vgather_i32(const i32 *p, vi32 at, vboolean m) { return (vi32)vgather_f32((const f32 *)p, at, m); }
 
+/* A gather whose lanes usually rise by less than one element each, so that one load holds them all. */
+INLINE vf32 vgather_near(const f32 *p, vi32 at) {
+    vi32 apart = at - at[0];
+    u32 span = apart[LANES - 1];
+    if (LANES > 4 && span < LANES && vall(vle_i32((vi32){0}, apart) & vle_i32(apart, vsplat_i32(span)))) {
+        vf32 run = vload_where_f32(p + at[0], vfirst(span + 1));
+        return vpick(run, run, apart);
+    }
+    return vgather_f32(p, at, vsplat_boolean(1));
+}
+
 INLINE void vscatter_f32(f32 *p, vi32 at, vf32 x, vboolean m) {
 #if LANES == 16
     __builtin_ia32_scattersiv16sf(p, m, at, x, 4);
