@@ -7,6 +7,7 @@ of `ALIGNMENT`. Shapes are checked here; dtypes, layouts and devices are the cal
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -29,10 +30,14 @@ CACHED_SHAPES = 128
 
 
 class Direct(NamedTuple):
-    """A whole call whose output shapes follow from its input shapes: `call((*inputs, *outputs), stream)`."""
+    """A whole call whose output shapes follow from its input shapes: `call((*inputs, *outputs), stream)`.
+
+    `in_place` has the pairs of an input and an output that must be given the same memory.
+    """
 
     outputs: tuple[Dense, ...]
     call: Callable[[tuple[int, ...], int], None]
+    in_place: tuple[tuple[int, int], ...] = ()
 
 
 class Executor:
@@ -42,7 +47,7 @@ class Executor:
         self.plan, self.runtime = plan, runtime
         # The caches hold no reference to `self`, so device memory goes as soon as the executor does.
         self._device = _Device(plan, runtime)
-        self.direct: Callable[[Shapes], Direct | None] = functools.lru_cache(CACHED_SHAPES)(self._device.direct)
+        self.direct: Callable[..., Direct | None] = functools.lru_cache(CACHED_SHAPES)(self._device.direct)
 
     def run(
         self, pointers: Sequence[int], shapes: Shapes, stream: int, allocate: Allocate[T], drive: Drive | None = None
@@ -86,7 +91,8 @@ class _Device:
         if self.plan.checks and (status := self.runtime.take_status()):
             raise InputError(("an earlier call of this engine failed: " * earlier) + self.plan.checks[status - 1])
 
-    def direct(self, shapes: Shapes) -> Direct | None:
+    def direct(self, shapes: Shapes, updates: tuple[tuple[int, int], ...] = ()) -> Direct | None:
+        """`updates` are pairs of an input and the output that is its new contents."""
         program = self.plan.program
         symbols = solve(program.inputs, shapes)
         work = [step for step in program.steps if not isinstance(step, Assume)]
@@ -101,10 +107,19 @@ class _Device:
             if isinstance(step, Assume):
                 _assume(step, symbols)
         outputs = tuple(Dense.at(spec, symbols) for spec in program.outputs)
-        call: Callable[[tuple[int, ...], int], None] = self.bind(segment, symbols)
+        copies = {
+            (segment.reads[launch.args[0].index], program.results.index(count + launch.args[1].index)): position
+            for position, launch in enumerate(segment.launches)
+            if launch.only_copies
+        }
+        in_place = tuple(pair for pair in updates if pair in copies)
+        dropped = {copies[pair] for pair in in_place}
+        call: Callable[[tuple[int, ...], int], None] = (
+            self.runtime.bind(segment.without(dropped), symbols) if dropped else self.bind(segment, symbols)
+        )
         if registers != given:
             call = functools.partial(_reordered, call, [given.index(register) for register in registers])
-        return Direct(outputs, functools.partial(self._checked, call) if self.plan.checks else call)
+        return Direct(outputs, functools.partial(self._checked, call) if self.plan.checks else call, in_place)
 
     def _checked(self, call: Callable[[tuple[int, ...], int], None], pointers: tuple[int, ...], stream: int) -> None:
         if self.queues:
@@ -193,13 +208,40 @@ class _Walk:
 
     def _loop(self, step: Loop, reads: list[_Register], symbols: Mapping[Var, int]) -> list[_Register]:
         proceed, carried, captured = reads[0], reads[1 : 1 + step.carried], reads[1 + step.carried :]
-        trips = []
+        trips, again = [], None
         while self._read(proceed):
-            proceed, *results = self._enter(step.body, carried + captured, symbols)
+            # Only a body that runs is sure to have valid sizes.
+            again = again or self._steady(step, reads[1:], symbols)
+            again = again or functools.partial(self._enter, step.body, outer=symbols)
+            proceed, *results = again(carried + captured)
             carried = results[: step.carried]
             trips.append(results[step.carried :])
         stacks = step.outputs[step.carried :]
         return carried + [self._stack(spec, [trip[i] for trip in trips], symbols) for i, spec in enumerate(stacks)]
+
+    def _steady(
+        self, step: Loop, inputs: Sequence[_Register], outer: Mapping[Var, int]
+    ) -> Callable[[Sequence[_Register]], list[_Register]] | None:
+        """A trip with its sizes worked out once, if the body is one segment that keeps the carried shapes."""
+        body, symbols, segment = step.body, dict(outer), step.body.steps[0]
+        if self.drive or len(body.steps) > 1 or not isinstance(segment, Segment):
+            return None
+        kept = slice(1, 1 + step.carried)
+        if [spec.shape for spec in body.outputs[kept]] != [spec.shape for spec in body.inputs[: step.carried]]:
+            return None
+        bind_symbols([spec.shape for spec in body.inputs], [tensor.shape for tensor in inputs], symbols)
+        outputs = [Dense.at(spec, symbols) for spec in body.outputs]
+        bound, order = self.device.bind(segment, symbols), sorted(range(len(outputs)), key=body.results.__getitem__)
+        # Two sets of carried values take turns, and only the rows need fresh memory.
+        turns = itertools.cycle([[self._scratch(dense) for dense in outputs[: kept.stop]] for _ in range(2)])
+
+        def trip(inputs: Sequence[_Register]) -> list[_Register]:
+            results = next(turns) + [self._scratch(dense) for dense in outputs[kept.stop :]]
+            tensors = [inputs[i] for i in segment.reads] + [results[i] for i in order]
+            bound(tuple([tensor.pointer for tensor in tensors]), self.stream)
+            return results
+
+        return trip
 
     def _stack(self, spec: TensorSpec, rows: Sequence[_Register], symbols: Mapping[Var, int]) -> _Register:
         shapes = list(dict.fromkeys(row.shape for row in rows))

@@ -19,7 +19,10 @@ from truefuse.schedule.kernel import Attention, Contraction, Kernel, Loops, Orde
 from truefuse.schedule.task import Buffer, Task
 
 SMALL_WORK = 20_000
-"""A kernel with fewer operations takes microseconds however it is written, so it is made cheap to compile."""
+"""A kernel with fewer operations takes microseconds however it is written, so it is made cheap to compile.
+
+Once one kernel needs the optimising compiler, others cost little more, and only far smaller ones are left plain.
+"""
 
 WINOGRAD_SHARE = 0.85
 """Winograd takes more memory and rounds worse, so its estimated time must be at most this share of the direct one."""
@@ -52,9 +55,11 @@ class CpuBackend:
     def generate(self, tasks: Sequence[Task], options: Options) -> Generated:
         rendered: dict[Kernel, Function] = {}
         sources: dict[Function, list[Source]] = {}
+        is_toy = all(_is_below(task.kernel, SMALL_WORK) for task in tasks)
+        least = SMALL_WORK if is_toy else SMALL_WORK // 16
         for task in tasks:
             if task.kernel not in rendered:
-                rendered[task.kernel] = self._render(task.kernel, options)
+                rendered[task.kernel] = self._render(task.kernel, options, _is_below(task.kernel, least))
             sources.setdefault(rendered[task.kernel], []).extend(task.sources)
         numbers = {function: number for number, function in enumerate(sources)}
         weights: _PackedWeights = {}
@@ -72,10 +77,9 @@ class CpuBackend:
         )
         return Generated(modules, kernels, calls)
 
-    def _render(self, kernel: Kernel, options: Options) -> Function:
+    def _render(self, kernel: Kernel, options: Options, small: bool) -> Function:
         if isinstance(kernel, Ordered):
             return ordered.scan(kernel) if kernel.kind in COMBINERS else ordered.sort(kernel)
-        small = sym.bounds(work(kernel))[1] < SMALL_WORK
         if isinstance(kernel, Attention):
             if not small and attention.suits_tiles(kernel):
                 return attention.by_tiles(kernel, self.isa)
@@ -127,6 +131,10 @@ def _call(number: int, task: Task, function: Function, weights: _PackedWeights) 
 
 def _routine(routine: Routine) -> Unit:
     return Unit((SOURCES / routine.file).read_text(), ("-O2", "-ffp-contract=fast", *routine.macros), library=False)
+
+
+def _is_below(kernel: Kernel, operations: int) -> bool:
+    return sym.bounds(work(kernel))[1] < operations
 
 
 def _is_small(function: Function) -> bool:
