@@ -1,3 +1,6 @@
+import io
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -118,3 +121,26 @@ def test_a_split_model_replays_as_one_cuda_graph():
         assert truefuse.runtime.get_whole_cudagraphs_mode()
         first, second = captured(x), captured(x + 1)
     assert_close((first, second), (model(x), model(x + 1)))
+
+
+@pytest.mark.parametrize(
+    ("holds", "good", "bad"),
+    [
+        (lambda n, m: n % 3 == 0, (9, 5), (4, 4)),
+        (lambda n, m: n > m, (3, 2), (5, 7)),
+        (lambda n, m: n == m + 2, (9, 7), (5, 4)),
+    ],
+    ids=["remainder", "order", "tie"],
+)
+def test_conditions_on_sizes_hold_where_no_engine_sees_the_sizes(holds, good, bad):
+    model = Fn(lambda x, y: (x.sin() if holds(x.size(0), y.size(0)) else x.cos(), y.exp()))
+    inputs, dims = (torch.randn(6), torch.randn(4)), {0: torch.export.Dim.AUTO}
+    exported = torch.export.export(model, inputs, dynamic_shapes=((dims, dims),))
+    fast = truefuse.dynamo.compile(
+        exported, inputs, min_block_size=1, torch_executed_ops={"torch.ops.aten.sin.default"}
+    )
+    truefuse.save(fast, file := io.BytesIO())
+    for module in (fast, truefuse.load(file).module(), pickle.loads(pickle.dumps(fast))):
+        assert_close(module(*(given := list(map(torch.randn, good)))), model(*given))
+        with pytest.raises(truefuse.InputError, match="traced for sizes"):
+            module(*map(torch.randn, bad))

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 
 from truefuse.build.report import Report
 from truefuse.dynamo import _tracer
+from truefuse.dynamo.conditions import is_size_check
 from truefuse.dynamo.module import Assembler, CompiledModule
 from truefuse.dynamo.program import Program, attribute, describe
 from truefuse.dynamo.runtime import TorchTensorRTModule
@@ -162,6 +163,9 @@ def compiled_from(source: Any) -> CompiledModule:
     engines = {node: _loaded(program.gm, node, program) for node in _engine_nodes(program.gm.graph)}
     first = next(node for node in program.gm.graph.nodes if node.op.startswith("call_"))
     assembler.check_inputs(first.all_input_nodes if first in engines else ())
+    if any(map(is_size_check, program.gm.graph.nodes)):
+        # Export turns a test that two sizes are equal into one symbol for both, and the test is then always true.
+        assembler.check_sizes(guards=False)
     tracer: Any = fx.proxy.GraphAppendingTracer(assembler.graph)
     for node in program.gm.graph.nodes:
         if node in engines:
@@ -170,6 +174,8 @@ def compiled_from(source: Any) -> CompiledModule:
             returned = assembler.call(child.name, child, tracer.create_arg(unpacked(child, sizes, tensors)))
             held = packed(child, tracer.proxy(returned))
             assembler.values.update((item, held[item.args[1]].node) for item in node.users)
+        elif is_size_check(node):
+            assembler.require(*map(assembler.value_of, node.args))
         elif node.op.startswith("call_") and not (node.target is operator.getitem and node.args[0] in engines):
             assembler.value_of(node)
     return assembler.finish(next(iter(engines.values())).split)

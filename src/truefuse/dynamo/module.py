@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from truefuse.build.report import Report
+from truefuse.dynamo.conditions import size_checks
 from truefuse.dynamo.partitioning import Block, state_of
 from truefuse.dynamo.program import Program, attribute
 from truefuse.dynamo.runtime import TorchTensorRTModule
@@ -110,6 +111,8 @@ def assemble(
     assembler.check_inputs(
         [x for _, child, inputs in parts[:1] if isinstance(child, TorchTensorRTModule) for x in inputs]
     )
+    if not (len(parts) == 1 and parts[0][0].gm is program.gm):
+        assembler.check_sizes(guards=True)
     for position, (block, child, inputs) in enumerate(parts):
         call = assembler.call(block.name(position), child, list(map(assembler.value_of, inputs)))
         lone = isinstance(child, TorchTensorRTModule) and len(block.outputs) == 1
@@ -134,6 +137,13 @@ class Assembler:
         for position, (node, port) in enumerate(zip(self.program.inputs, self.program.signature.ports)):
             if node not in seen_by_engine or isinstance(port, ValuePort):
                 self._method("check", position, self.values[node])
+
+    def check_sizes(self, guards: bool) -> None:
+        for holds, message in size_checks(self.program, self.graph, self.values, guards):
+            self.require(holds, message)
+
+    def require(self, holds: Any, message: Any) -> None:
+        self._method("require", holds, message)
 
     def value_of(self, node: Any) -> Any:
         """Copies the node first, with whatever it reads, if nothing stands for it yet."""

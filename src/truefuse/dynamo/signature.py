@@ -127,6 +127,13 @@ class Signature:
     def check(self, position: int, value: Any) -> None:
         self.ports[position].check(value)
 
+    def require(self, holds: Any, message: str) -> None:
+        if isinstance(holds, torch.SymBool):
+            # Testing it would leave a guard, which unlike a node is lost to later passes over the export.
+            torch.ops.aten._assert_scalar.default(holds, message)
+        elif not holds:
+            raise InputError(message)
+
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         return self.results.unflatten(leaves)
 

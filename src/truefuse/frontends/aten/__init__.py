@@ -5,12 +5,14 @@ from truefuse.frontends.aten import tracing_fixes
 from truefuse.frontends.aten.boundary import Boundary
 from truefuse.frontends.aten.dispatch import has_converter
 from truefuse.frontends.aten.importer import (
+    TRACED_FOR,
     ConversionError,
     Imported,
     ImportOptions,
     Weight,
     import_graph,
     isolate,
+    model_conditions,
     unsupported_nodes,
 )
 from truefuse.frontends.aten.observed import with_observed_strides
@@ -18,6 +20,7 @@ from truefuse.frontends.aten.program import import_program, program_ranges, prog
 from truefuse.frontends.aten.walker import source_of
 
 __all__ = [
+    "TRACED_FOR",
     "Boundary",
     "ConversionError",
     "ImportOptions",
@@ -27,6 +30,7 @@ __all__ = [
     "import_graph",
     "import_program",
     "isolate",
+    "model_conditions",
     "program_ranges",
     "program_weights",
     "source_of",

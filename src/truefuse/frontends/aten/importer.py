@@ -26,6 +26,8 @@ from truefuse.frontends.aten.symbols import Range, Symbols
 from truefuse.frontends.aten.walker import TORCH_FOLDER, Custom, Walker, reason, source_of, traced_value
 from truefuse.ir import DType, Graph, Tracer, sym
 
+TRACED_FOR = "the model was traced for sizes at which"
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -253,10 +255,9 @@ class _Importer:
 
     def _model_conditions(self, shape_env: Any) -> None:
         """Makes each call check that tracing at its sizes would have given this graph."""
-        for guard in shape_env.guards:
-            condition = shape_env.replace(guard.expr)
-            if _shaped_the_graph(guard) and condition.free_symbols <= self.symbols.sizes.keys():
-                self.symbols.require(condition, f"the model was traced for sizes at which {condition} holds")
+        for condition, message in model_conditions(shape_env):
+            if condition.free_symbols <= self.symbols.sizes.keys():
+                self.symbols.require(condition, message)
 
     def _report(self, node: fx.Node, result: Any) -> None:
         used = self.converters[node.name] = self.walker.dispatcher.last_used
@@ -266,6 +267,12 @@ class _Importer:
                 for tree in ([self.env[given] for given in node.all_input_nodes], result)
             )
             self.options.on_node(f"{source_of(node)} by {used}: ({operands}) -> ({results})")
+
+
+def model_conditions(shape_env: Any) -> list[tuple[sympy.Basic, str]]:
+    """What must hold of the sizes for tracing to give the same graph, each with the message for when it does not."""
+    conditions = (shape_env.replace(guard.expr) for guard in shape_env.guards if _shaped_the_graph(guard))
+    return [(condition, f"{TRACED_FOR} {condition} holds") for condition in conditions]
 
 
 def _shaped_the_graph(guard: Any) -> bool:
