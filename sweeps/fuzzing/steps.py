@@ -324,8 +324,9 @@ def resample(d: Draft) -> None:
     window = f"{d.one_of(2, 3)}, {d.one_of(1, 2)}, {d.one_of(0, 1)}, ceil_mode={d.chance(0.3)}"
     exact = [f"F.max_pool2d({x}, {window})", f"F.interpolate({x}, scale_factor=2.0)", f"F.unfold({x}, 2, padding=1)"]
     smooth = [f"F.avg_pool2d({x}, {window})", f"F.adaptive_avg_pool2d({x}, {d.one_of(1, 1, 2, 3)})"]
-    smooth += [f'F.interpolate({x}, size=(5, 9), mode="bilinear", align_corners={d.chance(0.5)})']
-    if x.dtype == "float32" and d.chance(0.2):
+    # Whether an infinity becomes NaN depends on whether its weight rounds to exactly zero.
+    smooth += [f'F.interpolate({x}, size=(5, 9), mode="bilinear", align_corners={d.chance(0.5)})'] * x.is_finite
+    if x.dtype == "float32" and d.chance(0.2) and x.is_finite:
         grid = d.new([x.dims[0], d.one_of(1, 3, 9), d.one_of(2, 17), 2], x.dtype)
         d.add(f'F.grid_sample({x}, {grid}, padding_mode="{d.one_of("zeros", "border")}", align_corners=False)', True)
     else:
