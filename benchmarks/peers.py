@@ -116,15 +116,15 @@ def truefuse_onnx(workload, task):
     session = truefuse.onnx.InferenceSession(exported(workload, task), device=task.device, tf32=task.tf32)
     engine, inputs = session.engine, list(workload.inputs)
     outputs = [torch.from_dlpack(array) for array in engine.run(inputs).values()]
-    # Addresses go straight to the executor, as they do when a compiled module is called.
+    # Outputs are new and addresses go straight to the executor, as when a compiled module is called.
     direct = engine.executor.direct(tuple(tuple(x.shape) for x in inputs))
-    pointers = tuple(x.data_ptr() for x in inputs + outputs)
 
     def call():
         if direct is None:
             return [torch.from_dlpack(array) for array in engine.run(inputs).values()]
-        direct.call(pointers, 0)
-        return outputs
+        fresh = [torch.empty_like(x) for x in outputs]
+        direct.call(tuple([x.data_ptr() for x in inputs + fresh]), 0)
+        return fresh
 
     return Runner(call, _facts(session.report), lambda: engine.profile(inputs).to_json())
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -81,3 +82,26 @@ def test_one_engine_prefills_and_decodes_as_eager_does(device):
         assert tokens.tolist() == expected_tokens.tolist()
         assert len(set(tokens[0, -20:].tolist())) > 10
         torch.testing.assert_close(logits, expected_logits, rtol=1e-3, atol=1e-3)
+
+
+class Cache(nn.Module):
+    def __init__(self, reads_old):
+        super().__init__()
+        self.reads_old = reads_old
+
+    def forward(self, cache, at, new):
+        old = cache.flip(0) * 1 if self.reads_old else 0
+        return cache.index_copy_(0, at, new) * 2 + old
+
+
+@pytest.mark.parametrize("reads_old", [False, True])
+def test_a_cache_is_updated_where_it_lies_unless_its_old_contents_are_read(device, reads_old):
+    model, at, new = Cache(reads_old), torch.tensor([5, 2], device=device), torch.randn(2, 4, device=device)
+    compiled = truefuse.compile(model, inputs=[torch.randn(8, 4, device=device), at, new])
+    (segment,) = next(iter(compiled.engines.values())).engine.plan.program.segments()
+    assert any(launch.only_copies for launch in segment.launches) != reads_old
+    room = torch.randn(80, device=device)
+    for cache in (room[:32].view(8, 4), room[1:33].view(8, 4), room[:32].view(4, 8).T, room[48:].view(8, 4)):
+        expected, version = cache.clone(), cache._version
+        torch.testing.assert_close(compiled(cache, at, new + version), model(expected, at, new + version))
+        assert torch.equal(cache, expected) and cache._version > version

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -145,6 +146,7 @@ class _Builder:
     def _segment(self, graph: Graph, reads: tuple[int, ...], tasks: Sequence[Task]) -> p.Step:
         calls = [(task, call) for task in tasks for call in self.calls[task]]
         memory = plan_memory([Access(x.buffers, x.written, x.expendable) for _, x in calls], self.concurrent)
+        uses = Counter(buffer for _, call in calls for buffer in call.buffers)
         zeroed: dict[Buffer, int] = {}
 
         def ref(buffer: Buffer) -> p.Ref:
@@ -163,6 +165,7 @@ class _Builder:
                 task.sources,
                 task.kernel.flops // len(self.calls[task]),
                 sym.total(buffer.size * buffer.dtype.itemsize for buffer in call.buffers if buffer.value is not None),
+                task.starts_a_scatter and uses[call.buffers[0]] == 1,
             )
             for (task, call), after in zip(calls, memory.after)
         )

@@ -121,10 +121,9 @@ class _Call:
                     )
 
     def _results(self, arguments: Sequence[Any], made: list[torch.Tensor], symbols: Mapping[Var, int]) -> list[Any]:
-        if self._written:
+        if copied := [(arguments[i], made[output]) for i, output in self._written if made[output] is not arguments[i]]:
             with torch.no_grad():
-                targets = [real_pairs(arguments[position]) for position, _ in self._written]
-                torch._foreach_copy_(targets, [made[output] for _, output in self._written])
+                torch._foreach_copy_([real_pairs(target) for target, _ in copied], [new for _, new in copied])
         symbols = dict(symbols)
         for spec, described, tensor in zip(self.outputs, self.boundary.outputs, made):
             if described.symbol is not None:
@@ -147,7 +146,8 @@ class _Ready(NamedTuple):
     """What a call needs, for arguments of one set of shapes, strides, dtypes and devices.
 
     `direct` is None if the engine has steps on the host. `passed` says which argument each input is, if all are
-    tensors that need no copy.
+    tensors that need no copy. `in_place` has the outputs that are written straight into an argument, and `matches`
+    tells quickly whether other tensors are like these.
     """
 
     shapes: Shapes
@@ -155,6 +155,8 @@ class _Ready(NamedTuple):
     direct: Callable[[tuple[int, ...], int], None] | None
     outputs: tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], ...]
     passed: tuple[int | None, ...] | None
+    in_place: dict[int, int]
+    matches: Callable[..., bool] | None
 
 
 class EngineCall(_Call):
@@ -168,6 +170,8 @@ class EngineCall(_Call):
         )
         self.engine = engine
         self._ready: dict[tuple[Any, ...], _Ready] = {}
+        self._latest: _Ready | None = None
+        self._count, self._index = len(boundary.arguments), self.device.index
         self._stream: Callable[[], int] = (
             functools.partial(torch._C._cuda_getCurrentRawStream, engine.device_index)
             if on_gpu
@@ -183,6 +187,39 @@ class EngineCall(_Call):
         return EngineCall, (self.boundary, self.engine)
 
     def __call__(self, *arguments: Any) -> list[Any]:
+        ready = self._latest
+        if ready is None or ready.matches is None or len(arguments) != self._count or not ready.matches(*arguments):
+            ready = self._latest = self._look_up(arguments)
+        shapes, symbols, direct, outputs, passed, in_place, _ = ready
+        if self._written:
+            self._check_overlap(arguments)
+        pointers, combined = [], 0
+        for position in passed or ():
+            pointer = 0 if position is None else arguments[position].data_ptr()
+            pointers.append(pointer)
+            combined |= pointer
+        if passed is None or combined % ALIGNMENT:
+            copies = [self._input(spec, arguments) for spec in self.inputs]
+            pointers = [tensor.data_ptr() for tensor in copies]
+            if in_place:
+                direct, in_place = self.engine.executor.direct(shapes).call, {}  # type: ignore[union-attr]
+        if direct is None:
+            made = self.engine.executor.run(
+                pointers, shapes, self._stream(), functools.partial(self._allocate, symbols)
+            )
+            return made if self._plain else self._results(arguments, made, symbols)
+        made, empty = [], self._quick_empty if self._current() == self._index else self._empty
+        for shape, strides, dtype in outputs:
+            if in_place and len(made) in in_place:
+                torch.autograd.graph.increment_version(tensor := arguments[in_place[len(made)]])
+            else:
+                tensor = empty(shape, strides, dtype)
+            made.append(tensor)
+            pointers.append(tensor.data_ptr())
+        direct(tuple(pointers), self._stream())
+        return made if self._plain else self._results(arguments, made, symbols)
+
+    def _look_up(self, arguments: Sequence[Any]) -> _Ready:
         try:
             key = tuple(
                 [
@@ -190,48 +227,34 @@ class EngineCall(_Call):
                     for x in arguments
                 ]
             )
-            ready = self._ready[key]
-        except KeyError:
-            ready = self._prepare(arguments, key)
+            found = self._ready.get(key)
         except (TypeError, RuntimeError):  # an argument that cannot be hashed, or a tensor without strides
-            ready = self._prepare(arguments, None)
-        if self._written:
-            self._check_overlap(arguments)
-        pointers, combined = [], 0
-        for position in ready.passed or ():
-            pointer = 0 if position is None else arguments[position].data_ptr()
-            pointers.append(pointer)
-            combined |= pointer
-        if ready.passed is None or combined % ALIGNMENT:
-            copies = [self._input(spec, arguments) for spec in self.inputs]
-            pointers = [tensor.data_ptr() for tensor in copies]
-        if ready.direct is None:
-            allocate = functools.partial(self._allocate, ready.symbols)
-            made = self.engine.executor.run(pointers, ready.shapes, self._stream(), allocate)
-        else:
-            made, empty = [], self._quick_empty if self._current() == self.device.index else self._empty
-            for shape, strides, dtype in ready.outputs:
-                tensor = empty(shape, strides, dtype)
-                made.append(tensor)
-                pointers.append(tensor.data_ptr())
-            ready.direct(tuple(pointers), self._stream())
-        return made if self._plain else self._results(arguments, made, ready.symbols)
+            return self._prepare(arguments)
+        if found is None:
+            if len(self._ready) >= _REMEMBERED:
+                self._ready.clear()
+            found = self._ready[key] = self._prepare(arguments)
+        return found
 
-    def _prepare(self, arguments: Sequence[Any], key: tuple[Any, ...] | None) -> _Ready:
+    def _prepare(self, arguments: Sequence[Any]) -> _Ready:
         shapes, symbols = self._check(arguments)
         if self.device.type == "cuda":
             torch.cuda.init()
-        direct = self.engine.executor.direct(shapes)
+        passed = self._passed(arguments)
+        shown = {result.index for result in self.boundary.results if result.kind in ("output", "number")}
+        updates = tuple(
+            (passed.index(position), output)
+            for position, output in self._written
+            if passed and position in passed and output not in shown and self.boundary.outputs[output] == Output()
+        )
+        direct = self.engine.executor.direct(shapes, updates) if updates else self.engine.executor.direct(shapes)
         outputs = tuple(
             (dense.shape, self._strides(position, dense, symbols), TORCH_DTYPES[dense.dtype])
             for position, dense in enumerate(direct.outputs if direct else ())
         )
-        ready = _Ready(shapes, symbols, direct.call if direct else None, outputs, self._passed(arguments))
-        if len(self._ready) >= _REMEMBERED:
-            self._ready.clear()
-        if key is not None:
-            self._ready[key] = ready
-        return ready
+        updated = {output for _, output in direct.in_place} if direct else ()
+        in_place = {output: position for position, output in self._written if output in updated}
+        return _Ready(shapes, symbols, direct.call if direct else None, outputs, passed, in_place, _matcher(arguments))
 
     def _passed(self, arguments: Sequence[Any]) -> tuple[int | None, ...] | None:
         passed: list[int | None] = []
@@ -272,6 +295,13 @@ class InterpreterCall(_Call):
     def _laid_out(self, position: int, array: np.ndarray, symbols: Mapping[Var, int]) -> torch.Tensor:
         strides = self._strides(position, Dense.of(self.outputs[position], array.shape), symbols)
         return _restrided(from_numpy(array), strides, self.device)
+
+
+def _matcher(arguments: Sequence[Any]) -> Callable[..., bool] | None:
+    """Compares types, dtypes, devices, shapes and strides in one call of compiled code, if all arguments are tensors."""
+    if not all(type(x) is torch.Tensor and x.layout is torch.strided and not x.is_nested for x in arguments):
+        return None
+    return torch._C._dynamo.guards.TensorGuards(*arguments, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _specs(graph: Graph, names: Sequence[str], values: Sequence[Any]) -> list[TensorSpec]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
 
 from truefuse.ir import DType, Shape, Size, Source, Var, sym
 
@@ -90,7 +90,11 @@ class KernelCode:
 
 @dataclass(frozen=True)
 class Launch:
-    """One run of `Plan.kernels[kernel]`, after the segment's launches at the positions `after`."""
+    """One run of `Plan.kernels[kernel]`, after the segment's launches at the positions `after`.
+
+    One that `only_copies` fills an output from an input that nothing else reads, for later launches to change in a few
+    places. It can be left out if the output is given that input's memory.
+    """
 
     kernel: int
     args: tuple[Ref, ...]
@@ -98,6 +102,7 @@ class Launch:
     sources: tuple[Source, ...]
     flops: Size
     traffic: Size
+    only_copies: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +117,16 @@ class Segment:
     slots: tuple[Size, ...]
     zeroed: tuple[Size, ...]
     launches: tuple[Launch, ...]
+
+    def without(self, dropped: Container[int]) -> Segment:
+        """The segment less the launches at these positions. What waited for one of them waits for what it did."""
+        launches: list[Launch] = []
+        stand_ins: list[set[int]] = []
+        for position, launch in enumerate(self.launches):
+            after = {earlier for i in launch.after for earlier in stand_ins[i]}
+            stand_ins.append(after if position in dropped else {len(launches)})
+            launches += [replace(launch, after=tuple(sorted(after)))] * (position not in dropped)
+        return replace(self, launches=tuple(launches))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from truefuse import ops
 from truefuse.engine.plan import Space
-from truefuse.ir import DType, Size, Source, Value, sym
+from truefuse.ir import DType, Op, Size, Source, Value, sym
 from truefuse.schedule.kernel import Kernel
 
 
@@ -47,3 +47,13 @@ class Task:
     kernel: Kernel
     buffers: tuple[Buffer, ...]
     sources: tuple[Source, ...]
+
+    @property
+    def starts_a_scatter(self) -> bool:
+        """Whether all it does is copy an input, byte for byte, to the output that a scatter then changes."""
+        if [x.space for x in self.buffers] != [Space.INPUT, Space.OUTPUT] or getattr(self.kernel, "collides", True):
+            return False
+        source, target = self.buffers
+        assert target.value is not None
+        node = target.value.node
+        return node.op is Op.SCATTER and node.inputs[0] is source.value and source.order == target.order

@@ -7,7 +7,7 @@ import itertools
 import statistics
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class _Arena:
 
     slots: Block
     zeroed: Block
+    serial: int = field(default_factory=itertools.count().__next__)
 
 
 class CudaRuntime:
@@ -43,7 +44,7 @@ class CudaRuntime:
                 "rebuild it here with: truefuse convert old.engine -o new.engine"
             )
         self.kernels, self.lock = plan.kernels, threading.RLock()
-        self._arenas: dict[Hashable, _Arena] = {}
+        self.arenas: dict[Hashable, _Arena] = {}
         self._captured: list[tuple[Hashable, _Arena]] = []
         with device.current():
             self.functions = [Function(device, code, plan.modules[code.module]) for code in plan.kernels]
@@ -62,7 +63,7 @@ class CudaRuntime:
     @property
     def device_bytes(self) -> int:
         """The memory held for weights and arenas."""
-        arenas = [*self._arenas.values(), *(arena for _, arena in self._captured)]
+        arenas = [*self.arenas.values(), *(arena for _, arena in self._captured)]
         return self._weights.size + sum(arena.slots.size + arena.zeroed.size for arena in arenas)
 
     def bind(self, segment: Segment, symbols: Mapping[Var, int]) -> BoundSegment:
@@ -71,15 +72,15 @@ class CudaRuntime:
     def arena(self, stream: int, slots: int, zeroed: int) -> _Arena:
         """The stream's arena, made anew if it is too small. The caller holds the lock."""
         key = (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
-        found = self._arenas.get(key)
+        found = self.arenas.get(key)
         if found is None or found.slots.size < slots or found.zeroed.size < zeroed:
             if found is not None:
                 slots, zeroed = max(slots, found.slots.size * 5 // 4), max(zeroed, found.zeroed.size)
-                del self._arenas[key], found
-            elif len(self._arenas) == _MOST_STREAMS:
-                del self._arenas[next(iter(self._arenas))]
-            self._arenas[key] = self._new_arena(stream, slots, zeroed)
-        return self._arenas[key]
+                del self.arenas[key], found
+            elif len(self.arenas) == _MOST_STREAMS:
+                del self.arenas[next(iter(self.arenas))]
+            self.arenas[key] = self._new_arena(stream, slots, zeroed)
+        return self.arenas[key]
 
     def captured_arena(self, stream: int, slots: int, zeroed: int) -> _Arena:
         """A caller's graph may be replayed at any later time, so it gets an arena for as long as the engine lives."""
@@ -142,7 +143,7 @@ class BoundSegment:
         first = {Space.INPUT: 0, Space.OUTPUT: len(segment.reads)}
         outside = [[first[ref.space] + ref.index for ref in x.args if ref.space in first] for x in segment.launches]
         self._outside = {position: pointers for position, pointers in enumerate(outside) if pointers}
-        self._graphs: dict[tuple[int, int], dict[tuple[int, ...], CudaGraph]] = {}
+        self._graphs: dict[int, dict[tuple[int, ...], CudaGraph]] = {}
 
     def __call__(self, pointers: tuple[int, ...], stream: int) -> None:
         runtime = self.runtime
@@ -153,10 +154,10 @@ class BoundSegment:
             # The default stream cannot be captured.
             if stream and ok(cu.cuStreamIsCapturing(stream)):
                 return self._launch_each(pointers, stream)
-            arena = runtime.arena(stream, self.slots[-1], self.zeroed[-1])
-            graphs = self._graphs.get((arena.slots.pointer, arena.zeroed.pointer))
-            graph = (graphs and graphs.get(pointers)) or self._graph_for(pointers, arena)
-            return graph.launch(stream)
+            arena = runtime.arenas.get(stream)
+            if arena is None or (graphs := self._graphs.get(arena.serial)) is None:
+                arena, graphs = runtime.arena(stream, self.slots[-1], self.zeroed[-1]), {}
+            return (graphs.get(pointers) or self._graph_for(pointers, arena)).launch(stream)
 
     def step(self, pointers: tuple[int, ...], after: Callable[[int, Sequence[int]], None]) -> None:
         runtime = self.runtime
@@ -187,10 +188,11 @@ class BoundSegment:
             started = started or not launcher.is_empty
 
     def _graph_for(self, pointers: tuple[int, ...], arena: _Arena) -> CudaGraph:
-        key = arena.slots.pointer, arena.zeroed.pointer
-        if key not in self._graphs and len(self._graphs) == _MOST_STREAMS:
+        if arena.serial not in self._graphs and len(self._graphs) == _MOST_STREAMS:
             del self._graphs[next(iter(self._graphs))]
-        graphs = self._graphs.setdefault(key, {})
+        graphs = self._graphs.setdefault(arena.serial, {})
+        if pointers in graphs:
+            return graphs[pointers]
         if len(graphs) < _GRAPHS_PER_ARENA:
             launches = enumerate(zip(self.launchers, self.segment.launches))
             graph = CudaGraph(
