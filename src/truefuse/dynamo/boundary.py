@@ -298,7 +298,7 @@ class InterpreterCall(_Call):
 
 
 def _matcher(arguments: Sequence[Any]) -> Callable[..., bool] | None:
-    """Compares types, dtypes, devices, shapes and strides in one call of compiled code, if all arguments are tensors."""
+    """Compares types, dtypes, devices, shapes and strides in one native call, if all arguments are tensors."""
     if not all(type(x) is torch.Tensor and x.layout is torch.strided and not x.is_nested for x in arguments):
         return None
     return torch._C._dynamo.guards.TensorGuards(*arguments, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
