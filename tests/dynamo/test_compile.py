@@ -244,3 +244,19 @@ def test_the_public_helper_runs_further_calls():
     spec = Input(min_shape=(1, 3), opt_shape=(2, 3), max_shape=(5, 3))
     fast = assert_matches_eager(lambda x: x.add_(1).t(), [spec], calls=[[torch.randn(5, 3)]], device="cpu")
     assert children(fast) == ["_run_on_acc_0"]
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    ("nested", "norm", "strict"), [(True, True, False), (True, False, True), (False, False, False)]
+)
+def test_a_transformer_encoder_treats_padding_as_eager_does_at_inference(nested, norm, strict):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = nn.TransformerEncoder(layer, 1, nn.LayerNorm(8) if norm else None, enable_nested_tensor=nested).eval()
+    if norm:
+        nn.init.normal_(model.norm.bias)
+    x, at_end = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[3], [4]])
+    fast = truefuse.compile(model, [x], kwarg_inputs={"src_key_padding_mask": at_end}, strict=strict)
+    for padding in (at_end, at_end.flip(1), torch.zeros_like(at_end)):
+        with torch.no_grad():
+            assert_close(fast(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))

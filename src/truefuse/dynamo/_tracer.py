@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from truefuse._Device import Device, usable_device
 from truefuse._Input import Input
+from truefuse.dynamo import padded_encoder
 
 __all__ = ["trace"]
 
@@ -106,7 +107,8 @@ def export(
             marked[position] = _IntWrapper(each.value) if isinstance(each.value, int) else values[position]
             shapes[marked[position]] = each.dims
     dynamic_shapes = shapes.dynamic_shapes(module, *structure.unflatten(marked)) if len(shapes) else None
-    with torch.no_grad(), mock.patch.object(_ModuleStackTracer, "_filter_traceback_frames", _user_frames, create=True):
+    user_frames = mock.patch.object(_ModuleStackTracer, "_filter_traceback_frames", _user_frames, create=True)
+    with torch.no_grad(), user_frames, padded_encoder.as_at_inference():
         return torch.export.export(module, *structure.unflatten(values), dynamic_shapes=dynamic_shapes, **options)
 
 
