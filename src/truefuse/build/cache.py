@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,20 +21,21 @@ from truefuse.errors import EngineFileError
 from truefuse.ir import Graph
 from truefuse.ir.serialize import graph_hash
 
+MOST_BYTES = 5 << 30
 _log = logging.getLogger(__name__)
 
 
 class DiskCache:
     """A `BlobStore` in a folder, by default the one that `TRUEFUSE_CACHE_DIR` names."""
 
-    def __init__(self, root: str | os.PathLike[str] | None = None, max_bytes: int = 5 << 30) -> None:
+    def __init__(self, root: str | os.PathLike[str] | None = None, max_bytes: int = MOST_BYTES) -> None:
         self._store = Store("engines", max_bytes, root)
 
-    def save(self, key: str, blob: bytes, /) -> None:
-        self._store.put(key, blob)
+    def save(self, hash: str, blob: bytes, *args: Any, **kwargs: Any) -> None:
+        self._store.put(hash, blob)
 
-    def load(self, key: str, /) -> bytes | None:
-        return self._store.get(key)
+    def load(self, hash: str, *args: Any, **kwargs: Any) -> bytes | None:
+        return self._store.get(hash)
 
 
 def engine_key(graph: Graph, target: Target, *settings: object) -> str:

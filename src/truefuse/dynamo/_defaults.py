@@ -2,9 +2,10 @@
 
 import os
 
+from truefuse.build.cache import MOST_BYTES
 from truefuse.engine.store import cache_root
 
 MIN_BLOCK_SIZE = 5
 ENGINE_CACHE_DIR = str(cache_root())
-ENGINE_CACHE_SIZE = 5 * 2**30
+ENGINE_CACHE_SIZE = MOST_BYTES
 TIMING_CACHE_PATH = os.path.join(cache_root(), "timing_cache.bin")

@@ -6,8 +6,8 @@ import abc
 import os
 from typing import Any
 
+from truefuse.build.cache import DiskCache
 from truefuse.dynamo._defaults import ENGINE_CACHE_SIZE
-from truefuse.engine.store import Store
 
 __all__ = ["BaseEngineCache", "DiskEngineCache"]
 
@@ -22,16 +22,10 @@ class BaseEngineCache(abc.ABC):
     def load(self, hash: str, *args: Any, **kwargs: Any) -> bytes | None: ...
 
 
-class DiskEngineCache(BaseEngineCache):
+class DiskEngineCache(DiskCache, BaseEngineCache):
     """A folder that drops the entries used longest ago once they pass `engine_cache_size` bytes."""
 
     def __init__(
         self, engine_cache_dir: str | os.PathLike[str] | None = None, engine_cache_size: int = ENGINE_CACHE_SIZE
     ) -> None:
-        self._store = Store("engines", engine_cache_size, engine_cache_dir)
-
-    def save(self, hash: str, blob: bytes, *args: Any, **kwargs: Any) -> None:
-        self._store.put(hash, blob)
-
-    def load(self, hash: str, *args: Any, **kwargs: Any) -> bytes | None:
-        return self._store.get(hash)
+        super().__init__(engine_cache_dir, engine_cache_size)
