@@ -22,6 +22,10 @@ from truefuse.ir import SEED, Graph, Var, interpret
 _REMEMBERED = 256
 _CPU = torch.device("cpu")
 
+_Usual = tuple[Callable[..., bool], int, Callable[[tuple[int, ...], int], Any], tuple[Any, ...]]
+"""For a call that only passes tensors in and out: a test of their types, devices, shapes and strides, how many there
+are, what runs the engine, and the outputs' layouts."""
+
 
 class _Call:
     """The way from a model's arguments to its results, round a subclass's way of running the graph."""
@@ -146,8 +150,7 @@ class _Ready(NamedTuple):
     """What a call needs, for arguments of one set of shapes, strides, dtypes and devices.
 
     `direct` is None if the engine has steps on the host. `passed` says which argument each input is, if all are
-    tensors that need no copy. `in_place` has the outputs that are written straight into an argument, and `matches`
-    tells quickly whether other tensors are like these.
+    tensors that need no copy. `in_place` has the outputs that are written straight into an argument.
     """
 
     shapes: Shapes
@@ -156,7 +159,7 @@ class _Ready(NamedTuple):
     outputs: tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], ...]
     passed: tuple[int | None, ...] | None
     in_place: dict[int, int]
-    matches: Callable[..., bool] | None
+    usual: _Usual | None
 
 
 class EngineCall(_Call):
@@ -170,8 +173,8 @@ class EngineCall(_Call):
         )
         self.engine = engine
         self._ready: dict[tuple[Any, ...], _Ready] = {}
-        self._latest: _Ready | None = None
-        self._count, self._index = len(boundary.arguments), self.device.index
+        self._usual: _Usual = (bool, -1, max, ())
+        self._index = self.device.index
         self._stream: Callable[[], int] = (
             functools.partial(torch._C._cuda_getCurrentRawStream, engine.device_index)
             if on_gpu
@@ -187,36 +190,41 @@ class EngineCall(_Call):
         return EngineCall, (self.boundary, self.engine)
 
     def __call__(self, *arguments: Any) -> list[Any]:
-        ready = self._latest
-        if ready is None or ready.matches is None or len(arguments) != self._count or not ready.matches(*arguments):
-            ready = self._latest = self._look_up(arguments)
-        shapes, symbols, direct, outputs, passed, in_place, _ = ready
+        # A small engine takes no longer than a few dozen lines of Python, so the usual call has a way of its own.
+        matches, count, direct, outputs = self._usual
+        if len(arguments) == count and matches(*arguments) and self._current() == self._index:
+            pointers, made, combined = [], [], 0
+            for tensor in arguments:
+                pointers.append(pointer := tensor.data_ptr())
+                combined |= pointer
+            if not combined % ALIGNMENT:
+                for shape, strides, dtype in outputs:
+                    made.append(tensor := self._quick_empty(shape, strides, dtype))
+                    pointers.append(tensor.data_ptr())
+                direct(tuple(pointers), self._stream())
+                return made
+        return self._in_general(arguments)
+
+    def _in_general(self, arguments: Sequence[Any]) -> list[Any]:
+        shapes, symbols, direct, outputs, passed, in_place, usual = self._look_up(arguments)
+        self._usual = usual or self._usual
         if self._written:
             self._check_overlap(arguments)
-        pointers, combined = [], 0
-        for position in passed or ():
-            pointer = 0 if position is None else arguments[position].data_ptr()
-            pointers.append(pointer)
-            combined |= pointer
-        if passed is None or combined % ALIGNMENT:
+        pointers = [0 if position is None else arguments[position].data_ptr() for position in passed or ()]
+        if passed is None or any(pointer % ALIGNMENT for pointer in pointers):
             copies = [self._input(spec, arguments) for spec in self.inputs]
             pointers = [tensor.data_ptr() for tensor in copies]
-            if in_place:
-                direct, in_place = self.engine.executor.direct(shapes).call, {}  # type: ignore[union-attr]
+            if in_place and (apart := self.engine.executor.direct(shapes)):
+                direct, in_place = apart.call, {}
         if direct is None:
-            made = self.engine.executor.run(
-                pointers, shapes, self._stream(), functools.partial(self._allocate, symbols)
-            )
-            return made if self._plain else self._results(arguments, made, symbols)
-        made, empty = [], self._quick_empty if self._current() == self._index else self._empty
-        for shape, strides, dtype in outputs:
-            if in_place and len(made) in in_place:
-                torch.autograd.graph.increment_version(tensor := arguments[in_place[len(made)]])
-            else:
-                tensor = empty(shape, strides, dtype)
-            made.append(tensor)
-            pointers.append(tensor.data_ptr())
-        direct(tuple(pointers), self._stream())
+            allocate = functools.partial(self._allocate, symbols)
+            made = self.engine.executor.run(pointers, shapes, self._stream(), allocate)
+        else:
+            empty = self._quick_empty if self._current() == self._index else self._empty
+            made = [arguments[in_place[i]] if i in in_place else empty(*output) for i, output in enumerate(outputs)]
+            if in_place:
+                torch.autograd.graph.increment_version([made[i] for i in in_place])
+            direct((*pointers, *[tensor.data_ptr() for tensor in made]), self._stream())
         return made if self._plain else self._results(arguments, made, symbols)
 
     def _look_up(self, arguments: Sequence[Any]) -> _Ready:
@@ -254,7 +262,13 @@ class EngineCall(_Call):
         )
         updated = {output for _, output in direct.in_place} if direct else ()
         in_place = {output: position for position, output in self._written if output in updated}
-        return _Ready(shapes, symbols, direct.call if direct else None, outputs, passed, in_place, _matcher(arguments))
+        usual, are_plain = None, all(type(x) is torch.Tensor for x in arguments)
+        if direct and self._plain and not self._written and are_plain and passed == tuple(range(len(arguments))):
+            guards = torch._C._dynamo.guards.TensorGuards(
+                *arguments, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            )
+            usual = guards.check, len(arguments), direct.call, outputs
+        return _Ready(shapes, symbols, direct.call if direct else None, outputs, passed, in_place, usual)
 
     def _passed(self, arguments: Sequence[Any]) -> tuple[int | None, ...] | None:
         passed: list[int | None] = []
@@ -295,13 +309,6 @@ class InterpreterCall(_Call):
     def _laid_out(self, position: int, array: np.ndarray, symbols: Mapping[Var, int]) -> torch.Tensor:
         strides = self._strides(position, Dense.of(self.outputs[position], array.shape), symbols)
         return _restrided(from_numpy(array), strides, self.device)
-
-
-def _matcher(arguments: Sequence[Any]) -> Callable[..., bool] | None:
-    """Compares types, dtypes, devices, shapes and strides in one native call, if all arguments are tensors."""
-    if not all(type(x) is torch.Tensor and x.layout is torch.strided and not x.is_nested for x in arguments):
-        return None
-    return torch._C._dynamo.guards.TensorGuards(*arguments, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _specs(graph: Graph, names: Sequence[str], values: Sequence[Any]) -> list[TensorSpec]:

@@ -18,7 +18,7 @@ from truefuse.dynamo.conditions import size_checks
 from truefuse.dynamo.partitioning import Block, state_of
 from truefuse.dynamo.program import Program, attribute
 from truefuse.dynamo.runtime import TorchTensorRTModule
-from truefuse.dynamo.runtime._TorchTensorRTModule import call_directly, has_hooks, is_traced
+from truefuse.dynamo.runtime._TorchTensorRTModule import call_directly, is_watched
 from truefuse.dynamo.signature import Signature, ValuePort
 
 
@@ -96,7 +96,7 @@ def _shortcut(module: CompiledModule) -> Callable[..., Any] | None:
 
     def __call__(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
         child: Any = self._modules[name]
-        if kwargs or is_traced() or has_hooks(self) or has_hooks(child) or type(child) is not TorchTensorRTModule:
+        if kwargs or type(child) is not TorchTensorRTModule or is_watched(self, child):
             return call_directly(self, *args, **kwargs)
         return child._call(*args)[0] if lone else tuple(child._call(*args))
 

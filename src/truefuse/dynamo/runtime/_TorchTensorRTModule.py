@@ -36,6 +36,12 @@ def has_hooks(module: torch.nn.Module) -> Any:
     return module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
 
 
+def is_watched(outer: torch.nn.Module, inner: torch.nn.Module) -> Any:
+    """`is_traced()`, or `has_hooks` of either module, in one call."""
+    own = outer._forward_hooks or outer._forward_pre_hooks or inner._forward_hooks or inner._forward_pre_hooks
+    return own or _global_forward_hooks or _global_forward_pre_hooks or _is_compiling() or _jit_tracer()
+
+
 def call_directly(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     """A module's `__call__`, without the general one's cost when there is no hook to run."""
     if has_hooks(self):

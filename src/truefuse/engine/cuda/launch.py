@@ -112,7 +112,8 @@ class CudaGraph:
             ok(cu.cuGraphExecKernelNodeSetParams(self.executable, self.nodes[position], launcher.node))
 
     def launch(self, stream: int) -> None:
-        ok(cu.cuGraphLaunch(self.executable, stream))
+        if (result := cu.cuGraphLaunch(self.executable, stream))[0]:
+            ok(result)
 
     def times(self, stream: int, repeats: int, before: Callable[[], None] = lambda: None) -> list[float]:
         """The seconds that each replay takes. `before` queues untimed work ahead of each one."""
