@@ -13,10 +13,11 @@ _library.define("execute_engine(Tensor engine, str outline, SymInt[] sizes, Tens
 _library.define("execute_engine_(Tensor engine, str outline, SymInt[] sizes, Tensor(a!)[] tensors) -> Tensor[]")
 
 
-def _run(*arguments: Any) -> list[torch.Tensor]:
+def _run(engine: torch.Tensor, outline: str, sizes: Any, tensors: Any) -> list[torch.Tensor]:
     from truefuse.dynamo.runtime.operator import run
 
-    return run(*arguments)
+    # An AOTInductor package passes None for an empty list.
+    return run(engine, outline, sizes or (), tensors or ())
 
 
 def _fake(engine: torch.Tensor, outline: str, sizes: list[Any], tensors: list[torch.Tensor]) -> list[torch.Tensor]:

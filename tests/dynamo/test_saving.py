@@ -100,6 +100,9 @@ def test_bad_requests_leave_the_old_file(tmp_path):
             truefuse.save(module, where, **options)
     with pytest.raises(truefuse.UnsupportedError, match="executorch"):
         truefuse.save(fast, path, output_format="executorch")
+    in_place = truefuse.compile(nn.ReLU(inplace=True), [torch.randn(3)])
+    with pytest.raises(truefuse.UnsupportedError, match="writes to no input"):
+        truefuse.save(in_place, path, output_format="aot_inductor")
     with pytest.raises(ValueError, match="cannot load"):
         truefuse.load(path)
     assert path.read_text() == "old"
@@ -202,3 +205,9 @@ def test_a_cached_build_compiles_nothing_and_takes_the_new_weights(tmp_path, no_
     fast = truefuse.compile(second, [x], reuse_cached_engines=True, engine_cache_dir=tmp_path, lazy_engine_init=True)
     assert truefuse.report(fast).engines[0].cached and truefuse.report(fast).verified
     assert_close(fast(x), second(x))
+
+
+def test_pytorchs_own_form_of_a_loaded_program_is_saved_again_without_inputs():
+    truefuse.save(truefuse.compile(nn.Tanh(), [x := torch.randn(3)]), file := io.BytesIO())
+    file.seek(0)
+    assert_close(round_trip(torch.export.load(file).module()).module()(x), x.tanh())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import operator
 import os
+import shutil
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -42,6 +44,8 @@ def export(
     **_: Any,
 ) -> ExportedProgram:
     """The module as a program in which each engine is one operator. A compiled module knows its own inputs."""
+    if hasattr(gm, "range_constraints") and _engine_nodes(gm.graph):
+        gm = compiled_from(gm)
     if not isinstance(gm, CompiledModule):
         arguments = _tracer.Arguments.given(inputs, arg_inputs, kwarg_inputs)
         device = arguments.device(None, _tracer.weights_of(gm))
@@ -70,13 +74,14 @@ def save(
     dynamic_shapes: Any = None,
     **kwargs: Any,
 ) -> None:
-    """Writes a compiled module as an export archive, or as TorchScript. An existing file is replaced only at the end.
+    """Writes a compiled module as an export archive, as TorchScript or as an AOTInductor package.
 
-    A compiled module is saved for all the inputs that it takes, so it needs none here, however `retrace` is set.
+    An existing file is replaced only at the end. A compiled module is saved for all the inputs that it takes, so it
+    needs none here, however `retrace` is set.
     """
     if output_format not in _FORMATS:
-        raise ValueError(f"unknown output_format {output_format!r}: use 'exported_program' or 'torchscript'")
-    if output_format in _FORMATS[2:]:
+        raise ValueError(f"unknown output_format {output_format!r}: use one of {_FORMATS[:3]}")
+    if output_format == "executorch":
         raise UnsupportedError(
             f"truefuse cannot save as {output_format}; use 'exported_program', or an engine file to run without PyTorch"
         )
@@ -84,6 +89,11 @@ def save(
         raise ValueError("save needs a file_path")
     if not isinstance(module, fx.GraphModule | ExportedProgram | torch.jit.ScriptModule):
         raise ValueError(f"a {type(module).__name__} is not compiled; save the module that truefuse.compile returns")
+    configs = None
+    if output_format == "aot_inductor":
+        _require_packageable(module)
+        configs = kwargs.pop("inductor_configs", None)
+        kwargs |= {"extra_files": extra_files} if extra_files else {}
     if kwargs:
         warnings.warn(f"save ignores {', '.join(kwargs)}", stacklevel=2)
     saved = module
@@ -97,7 +107,9 @@ def save(
         saved = torch.jit.trace(copy.deepcopy(compiled_from(module)), args, check_trace=False, strict=False)
 
     def write(file: Any) -> None:
-        if isinstance(saved, ExportedProgram):
+        if output_format == "aot_inductor":
+            _package(saved, file, configs)
+        elif isinstance(saved, ExportedProgram):
             torch.export.save(saved, file, extra_files=extra_files, pickle_protocol=pickle_protocol)
         else:
             torch.jit.save(saved, file, _extra_files=extra_files)
@@ -106,6 +118,25 @@ def save(
         return write(file_path)
     with replacing(Path(file_path)) as file:
         return write(file)
+
+
+def _require_packageable(module: Any) -> None:
+    """Inductor only wraps the engine. Code that it generated for any other part would run without being checked."""
+    compiled = None if isinstance(module, torch.jit.ScriptModule) else compiled_from(module)
+    if compiled is None or compiled.report.fallbacks or compiled.written:
+        raise UnsupportedError(
+            "aot_inductor takes a module that is compiled whole and writes to no input or buffer; "
+            "use output_format='exported_program'"
+        )
+
+
+def _package(exported: ExportedProgram, file: BinaryIO, configs: dict[str, Any] | None) -> None:
+    from torch._inductor import aoti_compile_and_package
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = aoti_compile_and_package(exported, package_path=f"{folder}/model.pt2", inductor_configs=configs)
+        with open(path, "rb") as package:
+            shutil.copyfileobj(package, file)
 
 
 def load(
@@ -122,13 +153,15 @@ def load(
         warnings.warn(f"load ignores {', '.join(kwargs)}", stacklevel=2)
     try:
         with zipfile.ZipFile(file_path) as archive:
-            is_script = any(name.endswith("/constants.pkl") for name in archive.namelist())
+            names = archive.namelist()
     except (OSError, zipfile.BadZipFile) as error:
         raise ValueError(f"cannot load {file_path} as an export archive or as TorchScript: {error}") from None
     if not isinstance(file_path, str | os.PathLike):
         file_path.seek(0)
     try:
-        if is_script:
+        if any("/data/aotinductor/" in name for name in names):
+            raise ValueError(f"{file_path} is an AOTInductor package; open it with torch._inductor.aoti_load_package")
+        if any(name.endswith("/constants.pkl") for name in names):
             return torch.jit.load(file_path, _extra_files=extra_files)
         exported = torch.export.load(file_path, extra_files=extra_files)
     except (RuntimeError, KeyError, zipfile.BadZipFile) as error:
