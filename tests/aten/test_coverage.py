@@ -69,7 +69,9 @@ def test_the_tables_name_real_operators():
         packet = getattr(getattr(torch.ops, namespace), name, None)
         return packet is not None and set(overload) <= set(packet.overloads())
 
-    assert [key for key in (*BUILT_IN, *ON_COMPLEX) if not key.startswith("torchvision") and not exists(key)] == []
+    assert [
+        key for key in (*BUILT_IN, *ON_COMPLEX) if not key.startswith(("torchvision", "tensorrt")) and not exists(key)
+    ] == []
 
 
 def test_the_page_is_current():

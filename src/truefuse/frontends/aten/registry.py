@@ -79,7 +79,7 @@ class Converter:
 
 BUILT_IN: dict[str, Converter] = {}
 ON_COMPLEX: dict[str, Converter] = {}
-_NAMESPACES = ("aten.", "prims.", "torchvision.")
+_NAMESPACES = ("aten.", "prims.", "torchvision.", "tensorrt.")
 
 
 def converts(*names: str, may_alias: bool = False, on_complex: bool = False) -> Callable[[Function], Function]:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from truefuse import ops
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.promotion import Operand, as_value
 from truefuse.frontends.aten.registry import converts
 from truefuse.ir import DType, Value
+from truefuse.ir.dtype import numpy_named
+
+_LARGEST_FLOAT8 = 448.0
 
 
 @converts("fake_quantize_per_tensor_affine")
@@ -31,6 +36,24 @@ def fake_quantize_channels(
         raise UnsupportedError("a zero point that is not an integer is not supported")
     shape = (scale.size, *[1] * (x.ndim - 1 - ops.normalize_axis(axis, x.ndim)))
     return fake_quantize(x, ops.reshape(scale, shape), ops.reshape(zero_point, shape), lo, hi), None
+
+
+@converts("tensorrt.quantize_op")
+def model_optimizer_quantize(
+    x: Value, amax: Value, bits: int, exponent_bits: int, unsigned: bool, narrow_range: bool, *_export_hints: object
+) -> Value:
+    """NVIDIA Model Optimizer's rounding to int or fp8 levels, the largest of which stands for `amax`."""
+    wide, amax = (ops.cast(part, DType.F32) for part in (x, amax))
+    if (bits, exponent_bits) == (8, 4):
+        scale = 1 / ops.where(amax <= _LARGEST_FLOAT8 / float(np.finfo(np.float32).max), 1, amax) * _LARGEST_FLOAT8
+        levels = ops.round_to_float(wide * scale, numpy_named("float8_e4m3fn"), saturate=True)
+        return ops.cast(levels * (1 / scale), x.dtype)
+    if exponent_bits:
+        raise UnsupportedError(f"floats of {bits} bits with {exponent_bits} for the exponent are not supported")
+    top = 2 ** (bits - 1 + unsigned) - 1
+    is_zero, scale = amax <= 2.0**-24, top / amax
+    levels = ops.clip(ops.round(wide * ops.where(is_zero, 0, scale)), 0 if unsigned else narrow_range - top - 1, top)
+    return ops.cast(levels / ops.where(is_zero, 1, scale), x.dtype)
 
 
 @converts("_int_mm")
