@@ -1,5 +1,6 @@
 """Times the CPU peers in one process, which spares loading each model once for each peer. Build times are not cold."""
 
+import copy
 import os
 import statistics
 import sys
@@ -16,10 +17,12 @@ _PAUSE_SECONDS = 0.3
 def measure(name, options, folder, threads):
     workload, rows, calls = workloads.load(name, "cpu"), {}, {}
     exact, flops = worker._reference(workload)
-    size = peers.weight_bytes(workload.model) + sum(x.nbytes for x in (*workload.inputs, *exact))
+    read = workload.input_bytes or sum(x.nbytes for x in workload.inputs)
+    size = peers.weight_bytes(workload.model) + read + sum(x.nbytes for x in exact)
     for peer in options.peers:
         task = harness.Task(name, peer, "cpu", threads, False, dict(options.setting), folder)
-        runner = peers.PEERS[peer](workload, task)
+        # Inductor's peer changes the layout of the weights, which would change eager's time too.
+        runner = peers.PEERS[peer](copy.deepcopy(workload) if peer == "inductor" else workload, task)
         error = worker._error(worker._arrays(runner.call()), exact, workload.ranked)
         facts = {"dtype": "float32", "flops": flops, "bytes": size, "error": error, "matches": error <= 1e-4}
         rows[peer], calls[peer] = {"workload": name, "peer": peer, **runner.facts, **facts}, runner.call
@@ -44,7 +47,7 @@ def _turn(call, seconds):
 def main():
     flags = harness.parser(__doc__)
     flags.add_argument("--workloads", nargs="+", default=names.DEFAULT_WORKLOADS["cpu"])
-    flags.add_argument("--peers", nargs="+", default=["truefuse", "eager", "onnxruntime", "openvino"])
+    flags.add_argument("--peers", nargs="+", default=names.DEFAULT_PEERS["cpu"])
     options = flags.parse_args()
     harness.check_names(flags, "cpu", options.workloads, options.peers)
     threads = options.threads or len(os.sched_getaffinity(0))
@@ -52,6 +55,7 @@ def main():
     torch.set_num_threads(threads)
     results = {"device": "cpu", "machine": machine.describe("cpu", threads), "rows": []}
     with harness.cache_folder(options) as folder, torch.no_grad():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
         for name in options.workloads:
             results["rows"] += (rows := measure(name, options, folder, threads))
             print(

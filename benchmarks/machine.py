@@ -1,6 +1,7 @@
 """The machine's name, versions and measured limits."""
 
 import ctypes
+import functools
 import importlib.metadata
 import os
 import platform
@@ -62,17 +63,32 @@ def _gpu():
     return {"name": torch.cuda.get_device_name(), "flops": flops, "bandwidth": bandwidth}
 
 
-def _cpu(threads, name):
+def fma_rate(threads, trips=20_000_000):
+    """The operations a second in one run of nothing but FMAs. Each thread times itself, so none waits for another."""
+    spin = _spin()
+
+    def rate(_):
+        start = time.perf_counter()
+        return spin(trips) / (time.perf_counter() - start)
+
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(rate, range(threads)))
+
+
+@functools.cache
+def _spin():
     with tempfile.TemporaryDirectory() as folder:
         native = "-mcpu=native" if platform.machine() == "aarch64" else "-march=native"
         flags = ["-O3", native, "-ffp-contract=fast", "-shared", "-fPIC", "-xc", "-", "-o", f"{folder}/fma.so"]
         subprocess.run([os.environ.get("CC", "cc"), *flags], input=_FMA, text=True, check=True)
         spin = ctypes.CDLL(f"{folder}/fma.so").spin
     spin.restype, spin.argtypes = ctypes.c_double, [ctypes.c_long]
+    return spin
 
-    def peak(count, trips=20_000_000):
-        with ThreadPoolExecutor(count) as pool:
-            return count * trips * spin(1) / _fastest(lambda: list(pool.map(spin, [trips] * count)))
+
+def _cpu(threads, name):
+    def peak(count):
+        return max(fma_rate(count) for _ in range(5))
 
     data = torch.ones(1 << 27)
     limits = {"flops": {"float32": peak(threads)}, "bandwidth": data.nbytes / _fastest(data.sum)}
