@@ -66,7 +66,13 @@ def check(program: Program, device: str, variant: int = 0) -> None:
             got = [*call(*inputs), *inputs]
             names = [*program.outputs, *given]
             for name, tensor in zip(names, got, strict=True):
-                expectation.compare(name, tensor)
+                try:
+                    expectation.compare(name, tensor)
+                except Mismatch as mismatch:
+                    if place == "cpu" or mismatch.aspect != "values":
+                        raise
+                    # PyTorch's GPU kernels have faults of their own, such as a float32 sixth in a float64 hardswish.
+                    _Expectation(program, setting, "cpu").compare(name, tensor.cpu())
             if setting == 0 and trace.agrees_with(expectation.values):
                 _compare_memory(names, got, [expectation.values[name] for name in names], trace.shared)
 
