@@ -6,14 +6,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
-
 from truefuse.backends.cpu import lanes, syntax
 from truefuse.backends.cpu.lanes import NATIVE, held_as
-from truefuse.backends.cpu.syntax import INFIX, ctype, grouped
+from truefuse.backends.cpu.syntax import ctype
+from truefuse.backends.cpu.vector_syntax import cast, converted, divided, identity, operation, stored_as
 from truefuse.backends.cpu.writer import SHORT_SUM, Block, Writer
 from truefuse.engine.isa import Isa
-from truefuse.ir import DType, Size, Var, scalar, sym
+from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Apply, Const, Fold, Index, Indirect, Load, NonNegative, Scalar
 from truefuse.schedule.kernel import Kernel, Store
@@ -23,20 +22,6 @@ _STREAMED_BYTES = 1 << 20
 """A tensor of this size is unlikely to be in a core's own caches."""
 
 _AHEAD_BYTES = 2048
-
-_ON_MASKS = {
-    "and": "{0} & {1}",
-    "min": "{0} & {1}",
-    "or": "{0} | {1}",
-    "max": "{0} | {1}",
-    "xor": "{0} ^ {1}",
-    "ne": "{0} ^ {1}",
-    "eq": "~({0} ^ {1})",
-    "lt": "~{0} & {1}",
-    "le": "~{0} | {1}",
-    "not": "~{0}",
-    "where": "({0} & {1}) | (~{0} & {2})",
-}
 
 
 class VectorWriter(Writer):
@@ -126,8 +111,8 @@ class VectorWriter(Writer):
             if isinstance(atom, Indirect):
                 return self.vector(atom.position, dtype)
             if isinstance(atom, sym.Binary):
-                return _converted(*self._index_operation(atom, var), dtype)
-            return f"({_converted('LANE_IDS', I32, dtype)} + ({dtype}){self.index(var)})"
+                return converted(*self._index_operation(atom, var), dtype)
+            return f"({converted('LANE_IDS', I32, dtype)} + ({dtype}){self.index(var)})"
 
         varying = lanes.varying_part(size, var)
         uniform = f"vsplat_{dtype}({self.index(size - varying)})"
@@ -182,7 +167,7 @@ class VectorWriter(Writer):
         if load in self.runs and (text := self._one_of_run(load, block.along, block.live)):
             return text
         dtype, (shared, each) = load.arg.dtype, self._masks(load.mask, block)
-        kind, step = _stored_as(dtype), lanes.stride(load.offset, block.along, self.width)
+        kind, step = stored_as(dtype), lanes.stride(load.offset, block.along, self.width)
         if step == 1 or (step == 2 and kind is F32):
             address, name = self.address(load.arg, load.offset), "vload" if step == 1 else "vload_even"
             self._fetch_ahead(load, step)
@@ -238,7 +223,7 @@ class VectorWriter(Writer):
                 combined = body.apply(store.combine, Load(store.arg, store.offset, store.mask), store.value)
                 return self.store(Store(store.arg, store.offset, combined, store.mask))
         dtype, (shared, each) = store.arg.dtype, self._masks(store.mask, block)
-        kind = _stored_as(dtype)
+        kind = stored_as(dtype)
         value = self.vector(store.value, dtype.wide)
         value = f"vto_u8(-vbits({value}))" if dtype is BOOL else value
         value = f"vnarrow_{dtype}({value})" if dtype.is_half else value
@@ -259,7 +244,7 @@ class VectorWriter(Writer):
         if not lanes.is_direct(node):
             return self._operation_by_lane(fn, dtype, source, operands)
         if fn == "cast":
-            return _cast(operands[0], source, dtype)
+            return cast(operands[0], source, dtype)
         if fn == "bitcast":
             return f"(v{dtype}){self.vector(args[0], args[0].dtype)}"
         if fn.startswith(("bitcast_", "round_")):
@@ -272,12 +257,12 @@ class VectorWriter(Writer):
             and isinstance(divisor := args[1], Const)
             and 2**-20 < abs(divisor.value) < 2**20
         ):
-            return _divided(operands[0], divisor.value)
+            return divided(operands[0], divisor.value)
         if fn in ("max", "min") and source is F32:
             for position, x in enumerate(args):
                 if isinstance(x, Const) and not math.isnan(x.value):
                     return f"{'vabove' if fn == 'max' else 'vbelow'}({operands[position]}, {operands[1 - position]})"
-        return _converted(_operation(fn, source, operands), source, source if dtype is BOOL else dtype)
+        return converted(operation(fn, source, operands), source, source if dtype is BOOL else dtype)
 
     def _operation_by_lane(self, fn: str, dtype: DType, source: DType, operands: Sequence[str]) -> str:
         each = []
@@ -317,7 +302,7 @@ class VectorWriter(Writer):
 
     def _start(self, fold: Fold, is_long: bool) -> str:
         return self.define(
-            "vsum" if is_long else f"v{ctype(fold.dtype)}", "{0}" if is_long else _identity(fold), fold.combine
+            "vsum" if is_long else f"v{ctype(fold.dtype)}", "{0}" if is_long else identity(fold), fold.combine
         )
 
     def _add_term(self, fold: Fold, total: str, live: str) -> None:
@@ -325,11 +310,11 @@ class VectorWriter(Writer):
         if fold.combine == "add" and dtype is F32 and isinstance(term, Apply) and term.fn == "mul":
             updated = f"vfma({self.vector(term.args[0])}, {self.vector(term.args[1])}, {total})"
         elif dtype in NATIVE or fold.combine in lanes.OPERATORS:
-            updated = _operation(fold.combine, dtype, [self.vector(term, dtype), total])
+            updated = operation(fold.combine, dtype, [self.vector(term, dtype), total])
         else:
             updated = self._operation_by_lane(fold.combine, dtype, dtype, [total, self.vector(term, dtype)])
         if live and dtype in NATIVE:
-            updated = _operation("where", dtype, [live, f"({updated})", total])
+            updated = operation("where", dtype, [live, f"({updated})", total])
         elif live:
             updated = self._operation_by_lane("where", dtype, dtype, [live, updated, total])
         self.line(f"{total} = {updated};")
@@ -350,58 +335,3 @@ def parts(stores: Iterable[Store]) -> list[Scalar | Store]:
     stores = list(stores)
     positions = (x.position for store in stores for x in sym.atoms(store.offset) if isinstance(x, Indirect))
     return [*body.walk(*(x for store in stores for x in (store.value, store.mask)), *positions), *stores]
-
-
-def _identity(fold: Fold) -> str:
-    return f"vsplat_{ctype(fold.dtype)}({syntax.literal(scalar.identity(fold.combine, fold.dtype), fold.dtype)})"
-
-
-def _stored_as(dtype: DType) -> DType:
-    return DType.U8 if dtype is BOOL else DType.U16 if dtype.is_half else dtype
-
-
-def _converted(text: str, source: DType, dtype: DType) -> str:
-    if source is dtype:
-        return text
-    if source.itemsize < 4:
-        return _converted(f"vfrom_{source}({text})", I32, dtype)
-    return f"vto_{dtype}({_converted(text, source, I32)})" if dtype.itemsize < 4 else f"CONVERT({text}, v{dtype})"
-
-
-def _divided(x: str, divisor: float) -> str:
-    """The reciprocal's first part is rounded towards zero, so that both have one sign and infinities survive."""
-    first = np.float32(1 / divisor)
-    first = np.nextafter(first, np.float32(0)) if abs(float(first) * divisor) > 1 else first
-    high, low = (syntax.literal(part, F32) for part in (float(first), 1 / divisor - float(first)))
-    return (
-        f"{x} * {high}"
-        if float(first) * divisor == 1
-        else f"vdivide({x}, {syntax.literal(divisor, F32)}, {high}, {low})"
-    )
-
-
-def _cast(x: str, source: DType, dtype: DType) -> str:
-    if source is BOOL:
-        return _converted(f"-vbits({x})", I32, dtype)
-    if dtype is BOOL:
-        if source.itemsize < 4:
-            return _cast(_converted(x, source, I32), I32, BOOL)
-        return f"vne_{source}({x}, (v{source}){{0}})" if source in NATIVE else f"vmask(CONVERT({x} != 0, vi32))"
-    if source.is_float and dtype.is_integer and dtype.itemsize < 8:
-        return _converted(f"vwhole({x})", I32, dtype) if source is F32 else f"CONVERT(CONVERT({x}, vi64), v{dtype})"
-    return _converted(x, source, dtype)
-
-
-def _operation(fn: str, dtype: DType, operands: Sequence[str]) -> str:
-    """An operation that has vector instructions, on operands of `dtype`."""
-    a, b = operands[0], operands[-1]
-    if dtype is BOOL:
-        return _ON_MASKS[fn].format(*operands)
-    if fn in ("neg", "not"):
-        return f"{'-' if fn == 'neg' else '~'}{a}"
-    if fn in ("shl", "shr"):
-        return f"{a} {'<<' if fn == 'shl' else '>>'} ({b} & {8 * dtype.itemsize - 1})"
-    if fn in INFIX or fn == "rem":
-        return f"{grouped(a)} {INFIX.get(fn, '%')} {b}"
-    assert fn in lanes.HELPERS[dtype]
-    return f"v{fn}_{dtype}({', '.join(operands)})"
