@@ -260,3 +260,14 @@ def test_a_transformer_encoder_treats_padding_as_eager_does_at_inference(nested,
     for padding in (at_end, at_end.flip(1), torch.zeros_like(at_end)):
         with torch.no_grad():
             assert_close(fast(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))
+
+
+def test_every_call_gives_outputs_of_its_own_in_the_callers_mode(device):
+    inputs = [torch.randn(3, 8, device=device) for _ in range(9)]
+    compiled, outputs = truefuse.compile(torch.nn.ReLU(), inputs=inputs[:1]), []
+    for position, x in enumerate(inputs):
+        with torch.inference_mode(position // 3 == 1):
+            outputs.append(compiled(x))
+    assert [y.is_inference() for y in outputs] == [False] * 3 + [True] * 3 + [False] * 3
+    assert all(torch.equal(y, x.relu()) for x, y in zip(inputs, outputs))
+    assert torch.equal(compiled(inputs[0]._neg_view()), (-inputs[0]).relu())

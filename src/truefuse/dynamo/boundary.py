@@ -20,11 +20,8 @@ from truefuse.frontends.aten.meta import TORCH_DTYPES, from_numpy, is_dense, rea
 from truefuse.ir import SEED, Graph, Var, interpret
 
 _REMEMBERED = 256
+_MOST_SPARE_BYTES = 4 << 20
 _CPU = torch.device("cpu")
-
-_Usual = tuple[Callable[..., bool], int, Callable[[tuple[int, ...], int], Any], tuple[Any, ...]]
-"""For a call that only passes tensors in and out: a test of their types, devices, shapes and strides, how many there
-are, what runs the engine, and the outputs' layouts."""
 
 
 class _Call:
@@ -146,6 +143,22 @@ class _Call:
         return results
 
 
+_Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+class _Usual(NamedTuple):
+    """For a call that only passes tensors in and out. `matches` tests their kind and layout, and the inference mode."""
+
+    matches: Callable[..., bool]
+    arity: int
+    direct: Callable[[tuple[int, ...], int], Any]
+    outputs: tuple[_Layout, ...]
+    is_small: bool
+
+
+_UNUSUAL = _Usual(bool, -1, max, (), False)
+
+
 class _Ready(NamedTuple):
     """What a call needs, for arguments of one set of shapes, strides, dtypes and devices.
 
@@ -156,7 +169,7 @@ class _Ready(NamedTuple):
     shapes: Shapes
     symbols: dict[Var, int]
     direct: Callable[[tuple[int, ...], int], None] | None
-    outputs: tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], ...]
+    outputs: tuple[_Layout, ...]
     passed: tuple[int | None, ...] | None
     in_place: dict[int, int]
     usual: _Usual | None
@@ -173,7 +186,7 @@ class EngineCall(_Call):
         )
         self.engine = engine
         self._ready: dict[tuple[Any, ...], _Ready] = {}
-        self._usual: _Usual = (bool, -1, max, ())
+        self._usual: tuple[_Usual, dict[int, tuple[list[torch.Tensor], list[int]]]] = _UNUSUAL, {}
         self._index = self.device.index
         self._stream: Callable[[], int] = (
             functools.partial(torch._C._cuda_getCurrentRawStream, engine.device_index)
@@ -191,23 +204,33 @@ class EngineCall(_Call):
 
     def __call__(self, *arguments: Any) -> list[Any]:
         # A small engine takes no longer than a few dozen lines of Python, so the usual call has a way of its own.
-        matches, count, direct, outputs = self._usual
+        (matches, count, direct, outputs, is_small), spare = self._usual
         if len(arguments) == count and matches(*arguments) and self._current() == self._index:
-            pointers, made, combined = [], [], 0
+            pointers, combined, stream = [], 0, self._stream()
             for tensor in arguments:
                 pointers.append(pointer := tensor.data_ptr())
                 combined |= pointer
             if not combined % ALIGNMENT:
-                for shape, strides, dtype in outputs:
-                    made.append(tensor := self._quick_empty(shape, strides, dtype))
-                    pointers.append(tensor.data_ptr())
-                direct(tuple(pointers), self._stream())
+                # Small outputs for the next call are allocated while the GPU runs this one. That is safe on the default
+                # stream, which cannot be captured.
+                works_ahead = is_small and not stream
+                made, addresses = (works_ahead and spare.pop(0, None)) or self._new_outputs(outputs)
+                direct((*pointers, *addresses), stream)
+                if works_ahead:
+                    spare[0] = self._new_outputs(outputs)
                 return made
         return self._in_general(arguments)
 
+    def _new_outputs(self, layouts: Sequence[_Layout]) -> tuple[list[torch.Tensor], list[int]]:
+        made, addresses = [], []
+        for shape, strides, dtype in layouts:
+            made.append(tensor := self._quick_empty(shape, strides, dtype))
+            addresses.append(tensor.data_ptr())
+        return made, addresses
+
     def _in_general(self, arguments: Sequence[Any]) -> list[Any]:
         shapes, symbols, direct, outputs, passed, in_place, usual = self._look_up(arguments)
-        self._usual = usual or self._usual
+        self._usual = usual or _UNUSUAL, {}
         if self._written:
             self._check_overlap(arguments)
         pointers = [0 if position is None else arguments[position].data_ptr() for position in passed or ()]
@@ -234,6 +257,7 @@ class EngineCall(_Call):
                     (x.shape, x.stride(), x.dtype, x.device, x.is_neg()) if hasattr(x, "stride") else (x, type(x))
                     for x in arguments
                 ]
+                + [torch.is_inference_mode_enabled()]
             )
             found = self._ready.get(key)
         except (TypeError, RuntimeError):  # an argument that cannot be hashed, or a tensor without strides
@@ -267,7 +291,8 @@ class EngineCall(_Call):
             guards = torch._C._dynamo.guards.TensorGuards(
                 *arguments, dynamic_dims_sizes=None, dynamic_dims_strides=None
             )
-            usual = guards.check, len(arguments), direct.call, outputs
+            is_small = sum(dense.nbytes for dense in direct.outputs) <= _MOST_SPARE_BYTES
+            usual = _Usual(guards.check, len(arguments), direct.call, outputs, is_small)
         return _Ready(shapes, symbols, direct.call if direct else None, outputs, passed, in_place, usual)
 
     def _passed(self, arguments: Sequence[Any]) -> tuple[int | None, ...] | None:

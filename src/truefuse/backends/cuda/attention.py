@@ -200,11 +200,11 @@ def candidates(kernel: Attention, gpu: Gpu, tf32: bool) -> list[Flash]:
             (32, 64, 2, 3),
         ]
     else:
-        shapes = [(64, 64, 4, 3), (128, 64, 8, 3), (64, 128, 4, 2), (128, 128, 8, 2), (128, 64, 4, 3), (64, 32, 4, 3)]
+        shapes = [(64, 128, 4, 2), (128, 64, 8, 3), (64, 64, 4, 3), (128, 128, 8, 2), (128, 64, 4, 3), (64, 32, 4, 3)]
     found = [
         Flash(min(rows, queries), min(columns, keys), warps, stages, tf32) for rows, columns, warps, stages in shapes
     ]
-    fitting = [x for x in found if (x.keys * x.stages + x.queries) * row_bytes <= gpu.shared_bytes]
+    fitting = [x for x in dict.fromkeys(found) if (x.keys * x.stages + x.queries) * row_bytes <= gpu.shared_bytes]
     shared = [x for whole in fitting[:4] for x in _splits(kernel, gpu, whole, heads)]
     is_starved = heads * math.ceil(sym.hint(kernel.query.extent) / 64) < gpu.processors / 2
     first = [*shared[:3], *fitting[:2]] if is_starved else [*fitting[:3], *shared[:2]]
@@ -219,7 +219,9 @@ def _splits(kernel: Attention, gpu: Gpu, whole: Flash, heads: int) -> list[Flash
     )
 
     def cost(split: int) -> float:
-        return math.ceil(tiles * split / gpu.processors) * math.ceil(steps / split) + (split > 1) * (2 + split / 8)
+        return math.ceil(tiles * split / gpu.processors) * (math.ceil(steps / split) + 1) + (split > 1) * (
+            1 + split / 16
+        )
 
     best = min(
         (n for n in (1, 2, 3, 4, 8, 16) if n * whole.queries * _padded(kernel.width) <= 32768 or n == 1), key=cost

@@ -36,8 +36,6 @@ logger = logging.getLogger(__name__)
 _TIMED_AT_EFFORT = (1, 2, 4, 6, 12, 24)
 _OFTEN = 4
 """A kernel that runs this many times in a model has twice as many candidates timed."""
-_FEW_KERNELS = 12
-"""So has each kernel of a model with half as many distinct ones, and those of a yet smaller model three times."""
 
 Users = Mapping[Kernel, Sequence[Task]]
 
@@ -97,8 +95,7 @@ class CudaBackend:
         context = f"{self.device.name} {triton_version()} {__version__} {options.effort}"
         for kernel, found in waiting.items():
             keys[kernel] = content_key(found[0].rendered.source, context, str([x.hint for x in kernel.symbols]))
-            times = max(_FEW_KERNELS // len(users), 2 if len(users[kernel]) >= _OFTEN else 1)
-            limits[kernel] = _TIMED_AT_EFFORT[options.effort] * min(times, 3)
+            limits[kernel] = _TIMED_AT_EFFORT[options.effort] * (2 if len(users[kernel]) >= _OFTEN else 1)
             known = Choice(*(choices.get(keys[kernel]) or "").split("|")[:2])
             if same := [x for x in found if x.label == known.label]:
                 waiting[kernel], limits[kernel], settled[kernel] = same + found, 1, known
@@ -142,8 +139,9 @@ def candidates(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Candidate]:
         configs = attention.candidates(kernel, gpu, tf32)
     elif isinstance(kernel, Loops):
         direct = loops.candidates(kernel, gpu)
-        scattered = filter(None, (packing.candidates(kernel), gathers.candidates(kernel)))
-        configs = [direct[0], *itertools.chain(*zip(*scattered)), *direct[1:]]
+        scattered = filter(None, (gathers.candidates(kernel), packing.candidates(kernel)))
+        configs = [*itertools.chain(*zip(*scattered))]
+        configs = [*configs[:2], *direct[:3], *configs[2:], *direct[3:]]
     else:
         assert isinstance(kernel, Ordered)
         configs = ordered.candidates(kernel)

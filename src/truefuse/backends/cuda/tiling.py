@@ -1,4 +1,4 @@
-"""Proposes tiles for a contraction, ranked by a rough model of the card. Timing picks among the first few."""
+"""Proposes tiles for a contraction, ranked by their estimates. Timing picks among the first few."""
 
 from __future__ import annotations
 
@@ -8,21 +8,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from truefuse.backends.cuda import tma
+from truefuse.backends.cuda.estimate import estimate
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.matmul import Tiles
 from truefuse.backends.cuda.source import power_of_two
 from truefuse.backends.cuda.specialised import Specialised
 from truefuse.ir import DType, sym
 from truefuse.schedule.kernel import Contraction, extent, typical_step
-
-# For one multiprocessor of an H100, in nanoseconds.
-_HALF_FLOPS = 6500
-_FETCH_BYTES = 95
-_STORE_BYTES = 28
-_NODES = 200
-_LATENCY = 300
-_SPLIT_LATENCY = 1200
-_LAUNCH = 1500
 
 _MOST_RANKED = 32
 
@@ -34,7 +26,7 @@ def suits_tensor_cores(kernel: Contraction) -> bool:
 
 def candidates(kernel: Contraction, gpu: Gpu, tf32: bool) -> list[Tiles]:
     """The best estimates first, but with each further tile of a kind already listed put further back."""
-    pending = {tiles: _estimate(kernel, gpu, tiles) for tiles in _feasible(kernel, gpu, tf32)}
+    pending = {tiles: estimate(kernel, gpu, tiles) for tiles in _feasible(kernel, gpu, tf32)}
     pending = {tiles: pending[tiles] for tiles in sorted(pending, key=pending.__getitem__)[: 3 * _MOST_RANKED]}
     ranked: list[Tiles] = []
     while pending and len(ranked) < _MOST_RANKED:
@@ -59,8 +51,6 @@ def _feasible(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
         for tiles in (plain, described) if described else (plain,):
             yield tiles
             count = sym.hint(tiles.tile_count(kernel))
-            if tiles.tma and count > 1.5 * gpu.processors and area >= 8192:
-                yield from _resident(kernel, gpu, tiles)
             splits = [
                 split
                 for split in ((2, 3, 4, 6, 8, 9, 12, 16) if sym.is_static(extent(kernel.k)) else ())
@@ -70,6 +60,8 @@ def _feasible(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
                 yield dataclasses.replace(tiles, split=split, stages=min(tiles.stages, steps // split + 1))
             if tiles.tma and gpu.is_hopper and typical_step(kernel.stores[0].offset, kernel.n[-1]) == 1:
                 yield from _specialised(kernel, gpu, tiles, [1, *splits])
+            elif tiles.tma and count > 1.5 * gpu.processors and area >= 8192 and len(tiles.widths) == 1:
+                yield from _resident(kernel, gpu, tiles)
 
 
 def _shapes(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
@@ -125,34 +117,8 @@ def _specialised(kernel: Contraction, gpu: Gpu, tiles: Tiles, splits: Sequence[i
     for sharers, wanted, changes in ways:
         found = Specialised(**dataclasses.asdict(tiles) | changes)
         room = gpu.shared_bytes // sharers - 2048 * (1 + found.teams * found.warps)
-        if (stages := min(room // stage, wanted, 12)) >= min(3, wanted):
+        # The assembler wants room for one instruction's accumulators within the registers that a thread starts with.
+        if (stages := min(room // stage, wanted, 12)) >= min(3, wanted) and found.widths[
+            0
+        ] // 2 + 32 <= found.registers[0]:
             yield dataclasses.replace(found, stages=stages)
-
-
-def _estimate(kernel: Contraction, gpu: Gpu, t: Tiles) -> float:
-    width, k = kernel.dtype.itemsize, max(sym.hint(extent(kernel.k)), 1)
-    blocks, steps = max(sym.hint(t.tile_count(kernel)), 1) * t.split, math.ceil(k / t.k) / t.split
-    stage, each = (t.m + t.n) * t.k * width, math.ceil(blocks / gpu.processors)
-    room = min(gpu.shared_bytes // (stage * t.stages + 1024), 65536 // (t.m * t.n + 2048 * t.warps), 8)
-    together = t.resident or max(min(room, each), 1)
-    rate = (
-        _HALF_FLOPS * (1 if width == 2 else 0.5 if t.tf32 else 0.05) * (1 if t.m >= 64 and gpu.has_warpgroups else 0.5)
-    )
-    # A narrow tile spends its time reading the other operand from shared memory.
-    arithmetic = 2 * t.m * sum(max(n, 48 if t.m >= 64 else 16) for n in t.widths) * t.k / rate
-    fetch = (
-        stage / _FETCH_BYTES * (0.9 if t.tma else 1.1 if len(kernel.k) > 1 else 1) * (1.3 if t.k * width < 128 else 1)
-    )
-    if len(kernel.k) > 1 and sym.mod(kernel.k[-1].extent, t.k) != 0:
-        fetch *= 1.2
-    busy = steps * (max(arithmetic, fetch) + 0.25 * min(arithmetic, fetch))
-    ending = t.m * t.n * (width / _STORE_BYTES * (0.5 if t.tma_out else 1) + len(kernel.nodes) / _NODES)
-    alone = busy + 20 * steps + ending + _LATENCY * (not t.resident)
-    total = max(each * (busy + 0.75 * ending), math.ceil(each / together) * alone)
-    if isinstance(t, Specialised) and t.teams == 2:
-        total = (
-            max(each * busy, each * ending * 0.75, math.ceil(each / 2 / together) * (busy + ending) - ending) + ending
-        )
-    elif isinstance(t, Specialised):
-        total *= 0.93
-    return total + (t.split > 1) * (_SPLIT_LATENCY + 4 * t.m * t.n * (t.split + 1) / 64) + _LAUNCH

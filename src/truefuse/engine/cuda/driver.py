@@ -50,7 +50,7 @@ class Device:
     def __init__(self, index: int) -> None:
         self.handle = ok(cu.cuDeviceGet(index))
         self.context = ok(cu.cuDevicePrimaryCtxRetain(self.handle))
-        self._context_address = int(self.context)
+        self.context_address = int(self.context)
         self.name = ok(cu.cuDeviceGetName(128, self.handle)).split(b"\0")[0].decode()
         self.capability = 10 * self._ask("COMPUTE_CAPABILITY_MAJOR") + self._ask("COMPUTE_CAPABILITY_MINOR")
         self.processors = self._ask("MULTIPROCESSOR_COUNT")
@@ -60,9 +60,6 @@ class Device:
     def _ask(self, attribute: str) -> int:
         key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
         return int(ok(cu.cuDeviceGetAttribute(key, self.handle)))
-
-    def is_current(self) -> bool:
-        return int(cu.cuCtxGetCurrent()[1]) == self._context_address
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

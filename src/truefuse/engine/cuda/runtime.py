@@ -147,7 +147,7 @@ class BoundSegment:
 
     def __call__(self, pointers: tuple[int, ...], stream: int) -> None:
         runtime = self.runtime
-        if not runtime.device.is_current():
+        if int(cu.cuCtxGetCurrent()[1]) != runtime.device.context_address:
             with runtime.device.current():
                 return self(pointers, stream)
         with runtime.lock:
