@@ -128,7 +128,19 @@ def sampling_halves(m):
 
 @program
 def many_tiles(m):
-    return [m.conv(m.conv(m.input(F16, 3, 64, 13, 12), 80, 1), 64, 3, groups=2), *linear(m, F32, 72)]
+    return [m.conv(m.conv(m.input(F16, 2, 64, 13, 12), 64, 1), 64, 3, groups=2), *linear(m, F32, 72)]
+
+
+@program
+def strided(m):
+    x = m.conv(m.input(F16, 2, 32, 10, 12), 32, 3, stride=2)
+    return [m.conv(x, 32, 5, stride=2), m.conv(m.input(F16, 1, 32, 9, 12), 16, 5, stride=3)]
+
+
+@program
+def activations(m):
+    x = m.given(np.concatenate([np.linspace(-12, 12, 251), [-200, 200, 0, np.inf, np.nan]]).astype(np.float32))
+    return [ops.gelu(x), ops.gelu(x, "tanh"), ops.silu(x), ops.sigmoid(x)]
 
 
 @program

@@ -121,6 +121,7 @@ def namespace():
             ["gdc_wait", "gdc_launch_dependents", "prefetch", "prefetch_maps", "NVMMASharedLayout"], nothing
         ),
         "quick_exp2": from_numpy(np.exp2),
+        "quick_inverse": from_numpy(np.reciprocal),
         "from_neighbour": from_numpy(lambda x: x[np.arange(len(x)) ^ 1]),
         **{f"{kind}_{count}": vector_load(count) for kind in ("load", "stream") for count in (1, 2, 4)},
         "TensorDescriptor": lambda *args: TensorDescriptor(*args[:4]),

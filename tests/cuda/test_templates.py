@@ -36,17 +36,20 @@ def exactly(*args, kind=Tiles, **options):
             return found[0]
         tiles = kind(*args, kernel.dtype is DType.F32 and found[0].config.tf32, **options)
         tiles = tiling.with_tma(kernel, tiles) if tiles.tma else tiles
-        return dataclasses.replace(found[0], config=tiles, gpu=gpu) if tiles else found[0]
+        assert tiles, "the copy engine cannot fetch this layer"
+        return dataclasses.replace(found[0], config=tiles, gpu=gpu)
 
     return pick
 
 
-CASES = [(name, first) for name in PROGRAMS if name not in ("many_tiles", "residuals")]
+ONLY_AS_PICKED = ("many_tiles", "residuals", "strided")
+CASES = [(name, first) for name in PROGRAMS if name not in ONLY_AS_PICKED]
 CASES += [(name, METHODS[method]) for name in ("linear", "convolution") for method in ("split", "tma", "pointers")]
 CASES += [("stem", METHODS["tma"]), ("sampling", having("Pointwise", "copies=3"))]
 CASES += [("sampling", having(kind, f"paired={paired}")) for kind in ("Packed", "Gather") for paired in (True, False)]
 CASES += [("sampling_halves", having("Packed")), ("decoding", having("split=1")), ("decoding", having("split=4"))]
 SPECIALISED = [
+    ("strided", exactly(64, 32, 32, 4, 4, kind=Specialised, tma=True)),
     ("many_tiles", exactly(64, 48, 32, 4, 3, kind=Specialised, tma=True, resident=1, teams=2)),
     ("many_tiles", exactly(128, 64, 32, 8, 2, kind=Specialised, tma=True, resident=1)),
     ("residuals", exactly(64, 32, 32, 4, 4, kind=Specialised, tma=True, split=2)),
@@ -68,7 +71,7 @@ def test_in_the_interpreter(name, pick):
 
 @pytest.mark.parametrize(
     ("arch", "name"),
-    [("sm_90", name) for name in PROGRAMS if name not in ("many_tiles", "residuals")]
+    [("sm_90", name) for name in PROGRAMS if name not in ONLY_AS_PICKED]
     + [(arch, name) for arch in ("sm_80", "sm_89", "sm_120") for name in ("linear", "convolution", "attention")],
 )
 def test_compiles_without_a_gpu(arch, name):

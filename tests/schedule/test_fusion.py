@@ -115,3 +115,10 @@ def test_many_branches_of_one_input_are_each_joined_in_place():
         return [ops.concat([ops.softmax(x + m.weight(F32, 100)) for _ in range(150)])]
 
     assert all(buffer.space is not Space.SLOT for task in tasks(build) for buffer in task.buffers)
+
+
+def test_a_window_over_a_pooled_image_is_not_taken_for_a_softmax():
+    def pooled(x):
+        return ops.max(ops.view(x, (4, 9, 5), lambda c, i, tap: (c, i + tap - 2), -1e9), 2)
+
+    assert all(not task.kernel.inner for task in tasks(lambda m: [pooled(pooled(m.input(F32, 4, 9)))]))

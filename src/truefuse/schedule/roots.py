@@ -82,7 +82,7 @@ class Roots:
         frontier = [node.output]
         for _ in range(8):
             users = [user for value in frontier for user in self._users[value]]
-            if any(user.op is Op.VIEW and user.output.shape == row.shape for user in users):
+            if any(is_broadcast(user) and user.output.shape == row.shape for user in users):
                 return False
             frontier = list({user.output for user in users if user.op in ONE_TO_ONE})
         return True

@@ -288,8 +288,8 @@ class Emitter:
     def _applied(self, node: Apply) -> Term:
         first, last = node.args[0], node.args[-1]
         if found := scalars.as_helper(node):
-            inner = self.value(found[1])
-            return self.let(f"{found[0]}({inner})", inner.shape)
+            operands = [*map(self.value, found[1])]
+            return self.let(f"{found[0]}({', '.join(map(str, operands))})", broadcast(*operands))
         if node.fn == "div" and node.dtype.is_float and isinstance(last, Const) and _has_exact_inverse(last):
             return self.value(body.apply("mul", first, body.const(1 / last.value, node.dtype)))
         plain = scalars.takes_numbers(node)

@@ -47,6 +47,15 @@ def gelu(x):
     tail = quick_exp2((((p * t - 5.26667018e-02) * t - 4.59164291e-01) * t - 1.15110882e+00) * t - 1.0)
     return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - t * tail
 
+def one_plus_tanh(x):
+    return over_one_plus_exp(2.0, -2.0 * x)
+
+def over_one_plus_exp(top, x):
+    return top * quick_inverse(1.0 + quick_exp2(x * 1.4426950408889634))
+
+def quick_inverse(x):
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
 def from_neighbour(x):
     return tl.inline_asm_elementwise("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "=r,r", [x], tl.int32, False, 1)
 

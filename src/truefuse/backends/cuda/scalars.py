@@ -107,15 +107,22 @@ def spelled(node: Apply, args: Sequence[str]) -> str:
     return f"libdevice.{_LIBDEVICE.get(fn, fn)}({', '.join(args)})"
 
 
-def as_helper(node: Apply) -> tuple[str, Scalar] | None:
-    """The device function that computes all of `node` at once, and its argument."""
-    if (gate := _beside(node, "add", 1)) is not None and getattr(gate, "fn", "") == "erf":
-        return "one_plus_erf", gate.args[0]
-    if node.fn == "mul" and (x := _beside(node.args[0], "mul", 0.5)) is not None and isinstance(node.args[1], Apply):
-        name, scaled = as_helper(node.args[1]) or ("", x)
-        if name == "one_plus_erf" and _beside(scaled, "mul", math.sqrt(0.5)) is x:
-            return "gelu", x
+def as_helper(node: Apply) -> tuple[str, tuple[Scalar, ...]] | None:
+    """The device function that computes all of an activation's `node` at once, and its arguments."""
+    for fn in ("erf", "tanh"):
+        if (x := _under(_beside(node, "add", 1), fn)) is not None:
+            return f"one_plus_{fn}", (x,)
+    if node.fn == "div" and (x := _under(_beside(node.args[1], "add", 1), "exp")) is not None:
+        return "over_one_plus_exp", (node.args[0], x)
+    if node.fn == "mul" and (x := _beside(node.args[0], "mul", 0.5)) is not None:
+        scaled = _under(_beside(node.args[1], "add", 1), "erf")
+        if scaled is not None and _beside(scaled, "mul", math.sqrt(0.5)) is x:
+            return "gelu", (x,)
     return None
+
+
+def _under(node: Scalar | None, fn: str) -> Scalar | None:
+    return node.args[0] if isinstance(node, Apply) and node.fn == fn else None
 
 
 def _beside(node: Scalar, fn: str, number: float) -> Scalar | None:

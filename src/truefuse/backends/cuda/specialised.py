@@ -20,7 +20,7 @@ from truefuse.backends.cuda.tma import Described
 from truefuse.ir import DType, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import ROUNDINGS, Apply, Load, Result, Scalar
-from truefuse.schedule.kernel import Contraction
+from truefuse.schedule.kernel import Contraction, typical_step
 
 _REGISTERS, _FETCH_REGISTERS = 65536, 32
 
@@ -135,10 +135,7 @@ class _Fetcher(_Role):
 class _Team(_Role):
     def write(self, teams: int) -> None:
         t, e = self.t, self.e
-        vector = 16 // self.kernel.stores[0].arg.dtype.itemsize
-        across = min(max(t.widths[-1] // vector, 1), 8)
-        spread = f"[1, {vector}], [{32 // across}, {across}], [{t.warps}, 1], [1, 0]"
-        e.line(f"coalesced: gl.constexpr = gl.BlockedLayout({spread})")
+        e.line(f"coalesced: gl.constexpr = gl.BlockedLayout{self._coalesced()}")
         for strip in self.strips:
             instruction = [16, strip.width, 32 // self.kernel.dtype.itemsize]
             e.line(
@@ -160,6 +157,14 @@ class _Team(_Role):
             with self._when_whole(tile):
                 for strip, handover in zip(self.strips, handovers):
                     self._epilogue(strip, *handover)
+
+    def _coalesced(self) -> tuple[list[int], ...]:
+        """The layout in which each thread stores a vector, and neighbouring threads the next ones."""
+        t, store = self.t, self.kernel.stores[0]
+        vector, by_rows = 16 // store.arg.dtype.itemsize, typical_step(store.offset, self.kernel.m[-1]) != 1
+        along = min(max((t.widths[-1] if by_rows else t.m) // vector, 1), 8)
+        axes = [1, vector], [32 // along, along], [t.warps, 1], [1, 0]
+        return tuple(each[:: 1 if by_rows else -1] for each in axes)
 
     def _multiply(self, tile: Term, passes_turn: bool) -> None:
         """One step stays in flight while the next is issued, so a stage is freed a step late."""

@@ -14,7 +14,7 @@ from truefuse.backends.cuda.matmul import Tiles
 from truefuse.backends.cuda.source import power_of_two
 from truefuse.backends.cuda.specialised import Specialised
 from truefuse.ir import DType, sym
-from truefuse.schedule.kernel import Contraction, extent, typical_step
+from truefuse.schedule.kernel import Contraction, extent
 
 _MOST_RANKED = 32
 
@@ -58,7 +58,7 @@ def _feasible(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
             ]
             for split in splits:
                 yield dataclasses.replace(tiles, split=split, stages=min(tiles.stages, steps // split + 1))
-            if tiles.tma and gpu.is_hopper and typical_step(kernel.stores[0].offset, kernel.n[-1]) == 1:
+            if tiles.tma and gpu.is_hopper:
                 yield from _specialised(kernel, gpu, tiles, [1, *splits])
             elif tiles.tma and count > 1.5 * gpu.processors and area >= 8192 and len(tiles.widths) == 1:
                 yield from _resident(kernel, gpu, tiles)

@@ -68,6 +68,9 @@ def image(kernel: Contraction, box: tuple[int, ...], depth: int) -> Described | 
     # Groups lie side by side along the channels.
     channels = (*kernel.batch, kernel.k[-1])
     joined = {sym.flatten(channels, [var.extent for var in channels]): extent(channels)} if kernel.batch else {}
+    vector, described = 16 // a.arg.dtype.itemsize, set()
+    between: Size = 0
+    reach: Size = 0
     # Taps come before the pixels, so that the box and the channels are the last axes.
     for var in (
         *(tap for tap in kernel.k[:-1] if not any(tap in at.vars and at.vars & set(kernel.m) for at in ranges)),
@@ -76,14 +79,23 @@ def image(kernel: Contraction, box: tuple[int, ...], depth: int) -> Described | 
         at, size = next(
             ((at, size) for at, size in {**ranges, **joined}.items() if var in sym.variables(at)), (var, var.extent)
         )
+        described.add(at)
         pace, step = sym.coefficient_of(at, var), sym.coefficient_of(offset, var)
         if pace is None or step is None or sym.mod(step, pace) != 0 or len(sym.variables(at) & blocks.keys()) > 1:
             return None
-        if pace != 1 and blocks.get(var, 1) != 1:
+        if pace == 1 or blocks.get(var, 1) == 1:
+            axes.append(Axis(size, step // pace, blocks.get(var, 1), at))
+        elif sym.mod(size, pace) == 0 and var is not kernel.k[-1] and sym.divisor(step // pace) % vector == 0:
+            # The axis has every `pace`-th pixel, and those between are reached as further channels.
+            axes.append(Axis(size // pace, step, blocks[var], at // pace))
+            between, reach = between + at % pace * (step // pace), reach + (pace - 1) * (step // pace)
+        else:
             return None
-        axes.append(Axis(size, step // pace, blocks.get(var, 1), at))
         offset -= at * (step // pace)
-    return _described(a.arg, offset, axes) if ranges.keys() <= {axis.at for axis in axes} else None
+    if not ranges.keys() <= described or (reach != 0 and axes[-1].at in ranges):
+        return None
+    axes[-1] = dataclasses.replace(axes[-1], size=axes[-1].size + reach, at=axes[-1].at + between)
+    return _described(a.arg, offset, axes)
 
 
 @functools.lru_cache(64)
@@ -91,10 +103,14 @@ def best_box(kernel: Contraction, rows: int) -> tuple[int, ...] | None:
     """Powers of two, one for each loop of `m`, that multiply to `rows` and overhang least. Wide boxes win ties."""
     ranges = _masked_ranges(kernel.a) or {}
     sizes, bits = [sym.hint(var.extent) for var in kernel.m], rows.bit_length() - 1
-    # A padded axis that is read in strides can only be taken one position at a time.
-    choices = (
-        range(1 if any(sym.coefficient_of(at, var) not in (0, 1) for at in ranges) else bits + 1) for var in kernel.m
-    )
+
+    def is_boxable(var: sym.Var) -> bool:
+        """A padded axis that is read in strides must be a whole number of them."""
+        return all(
+            (pace := sym.coefficient_of(at, var)) is not None and sym.mod(n, pace) == 0 for at, n in ranges.items()
+        )
+
+    choices = (range(bits + 1 if is_boxable(var) else 1) for var in kernel.m)
     boxes = (tuple(1 << bit for bit in split) for split in itertools.product(*choices) if sum(split) == bits)
     return min(boxes, key=lambda box: (math.prod(-(-n // side) for n, side in zip(sizes, box)), box), default=None)
 
