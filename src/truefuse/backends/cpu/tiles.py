@@ -31,6 +31,9 @@ _MOST_ROWS = 8
 
 _ROWS_AHEAD = 16
 
+_LOAD_COST = 1 / 4
+"""The cycles by which a load delays the FMAs on average, since many come from the second-level cache."""
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -65,7 +68,7 @@ class Tile:
         count = math.ceil(rows / self.rows)
         each = rows / count
         fmas, loads = each * self.vectors, each + self.vectors + self.step_bytes / 64 + 1
-        return count * (depth * max(fmas / 2 + loads / 16, loads / 2, (fmas + loads + 3) / 4, 4) + fmas + 30)
+        return count * (depth * max(fmas / 2 + loads * _LOAD_COST, loads / 2, (fmas + loads + 3) / 4, 4) + fmas + 30)
 
 
 def tiles(isa: Isa, stored: DType = DType.F32) -> list[Tile]:
