@@ -120,6 +120,12 @@ def test_attention(arch, queries, keys, depth, width):
     check(variants, inputs, arch=arch, uses="attention")
 
 
+def test_attention_in_float64_keeps_its_digits():
+    inputs = [normal(2, rows, 20, dtype=np.float64, seed=seed) for seed, rows in enumerate((29, 270, 270))]
+    engine = check(lambda q, k, v: primitives.attention(q, k, v, None, 0.3), inputs, tolerance=1e-14)
+    assert "tf_multiply_f64" in engine.source
+
+
 def test_sizes_that_are_known_only_at_run_time(monkeypatch):
     monkeypatch.setattr(backend, "WINOGRAD_SHARE", np.inf)
     m, k, n = (sym.symbol(name) for name in "mkn")

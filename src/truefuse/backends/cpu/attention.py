@@ -10,7 +10,7 @@ from truefuse.backends.cpu.tiles import RowTable, Tile, stretch
 from truefuse.backends.cpu.vectors import VectorWriter
 from truefuse.backends.cpu.writer import Writer
 from truefuse.engine.isa import Isa
-from truefuse.ir import DType, Size, Var, sym
+from truefuse.ir import Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Fold, Load, Scalar, apply, const
 from truefuse.schedule.kernel import Attention, Store, extent, merged
@@ -24,11 +24,11 @@ _KEYS = 256
 
 def suits_tiles(kernel: Attention) -> bool:
     """Whether there are queries enough to repay packing the keys and values."""
-    return kernel.dtype.wide is DType.F32 and sym.bounds(kernel.query.extent)[1] >= 4
+    return sym.bounds(kernel.query.extent)[1] >= 4
 
 
 def by_rows(kernel: Attention, writer: Writer) -> Function:
-    """One query to a piece, with no packing: for few queries, for float64 and for small problems."""
+    """One query to a piece, with no packing: for few queries and for small problems."""
     key = kernel.key
     scores = writer.reserve("scores", kernel.dtype.wide, key.extent)
     held = Load(scores, key, body.TRUE)
@@ -50,17 +50,19 @@ def by_tiles(kernel: Attention, isa: Isa) -> Function:
     query, key, depth, width = kernel.query, kernel.key, kernel.depth, kernel.width
     keys, depths, widths = (max(sym.hint(var.extent), 1) for var in (key, depth, width))
     keys = keys if sym.is_static(key.extent) else 256
-    first_tile, second_tile = tiles.best_tile(isa, _QUERIES, keys, depths), tiles.best_tile(isa, _QUERIES, widths, keys)
+    dtype = kernel.dtype.wide
+    first_tile = tiles.best_tile(isa, dtype, _QUERIES, keys, depths)
+    second_tile = tiles.best_tile(isa, dtype, _QUERIES, widths, keys)
     score_step, sum_step = _padded(key, first_tile) + 16, _padded(width, second_tile)
     block = sym.loop_var("block", sym.ceildiv(query.extent, _QUERIES))
-    streams = 4 * keys * (depths + widths) > tiles.PRIVATE_CACHE // 2
+    streams = dtype.itemsize * keys * (depths + widths) > tiles.PRIVATE_CACHE // 2
 
     writer = VectorWriter(kernel, isa)
-    queries = writer.reserve("queries", DType.F32, _QUERIES * depth.extent)
-    scores = writer.reserve("scores", DType.F32, _QUERIES * score_step)
-    sums = writer.reserve("sums", DType.F32, _QUERIES * sum_step)
-    shifts, inverses = (writer.reserve(stem, DType.F32, _QUERIES) for stem in ("shifts", "inverses"))
-    query_rows, score_rows = RowTable(writer, _QUERIES), RowTable(writer, _QUERIES)
+    queries = writer.reserve("queries", dtype, _QUERIES * depth.extent)
+    scores = writer.reserve("scores", dtype, _QUERIES * score_step)
+    sums = writer.reserve("sums", dtype, _QUERIES * sum_step)
+    shifts, inverses = (writer.reserve(stem, dtype, _QUERIES) for stem in ("shifts", "inverses"))
+    query_rows, score_rows = (RowTable(writer, _QUERIES, dtype=dtype) for _ in range(2))
     with writer.pieces((*kernel.batch, block)) as piece:
         with tiles.unless_held(writer, piece // block.extent):
             query_rows.point_into(queries, _QUERIES, depth.extent)
@@ -121,7 +123,7 @@ def by_tiles(kernel: Attention, isa: Isa) -> Function:
 
 def _pace(tile: Tile) -> int:
     """The bytes to prefetch at each step, for the next panel to arrive while a piece's tiles pass over this one."""
-    return 4 * tile.columns // math.ceil(_QUERIES / tile.rows)
+    return tile.step_bytes // math.ceil(_QUERIES / tile.rows)
 
 
 def _want_operands(writer: Writer, kernel: Attention, piece: Var, block: Var) -> tiles.Wanted:
@@ -157,7 +159,7 @@ def _padded(var: Var, tile: Tile) -> Size:
 
 def _pack(writer: VectorWriter, stem: str, element: Scalar, k: Var, n: Var, tile: Tile) -> Arg:
     """Copies a matrix into panels of [k][the tile's columns of n]."""
-    packed = writer.reserve(stem, DType.F32, _padded(n, tile) * k.extent)
+    packed = writer.reserve(stem, tile.stored, _padded(n, tile) * k.extent)
     with writer.loop(panel := sym.loop_var("panel", sym.ceildiv(n.extent, tile.columns))):
         left, width = stretch(writer, "first_column", panel, tile.columns, n.extent)
         tiles.pack_panel(writer, tile, Store(packed, left * k.extent, element), (k,), n, left, width)

@@ -79,8 +79,8 @@ def tiles(isa: Isa, stored: DType = DType.F32) -> list[Tile]:
     return [tile for tile in found if tile.rows >= 4 and tile.columns % isa.lanes == 0]
 
 
-def best_tile(isa: Isa, rows: int, columns: int, depth: int) -> Tile:
-    return min(tiles(isa), key=lambda tile: math.ceil(columns / tile.columns) * tile.cycles(rows, depth))
+def best_tile(isa: Isa, dtype: DType, rows: int, columns: int, depth: int) -> Tile:
+    return min(tiles(isa, dtype), key=lambda tile: math.ceil(columns / tile.columns) * tile.cycles(rows, depth))
 
 
 def multiply(writer: Writer, tile: Tile, wanted: Wanted | None = None, /, **fields: Size | str) -> None:
