@@ -82,7 +82,12 @@ class _Expectation:
 
     def __init__(self, program: Program, setting: int, device: str) -> None:
         self.setting, noise = setting, torch.Generator().manual_seed(0)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), torch.backends.mkldnn.flags(enabled=False):
+        # NNPACK transforms whole tiles, and so spreads a NaN to outputs that do not depend on it.
+        with (
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+            torch.backends.mkldnn.flags(enabled=False),
+            torch.backends.nnpack.flags(enabled=False),
+        ):
             self.values = program.run(program.arguments(setting, device))
             runs = 2 if any(line.rounds for line in program.lines) else 0
             self.disturbed = [program.run(program.arguments(setting, device), noise) for _ in range(runs)]
