@@ -1,20 +1,23 @@
-"""Determinants and linear systems, by Gauss-Jordan elimination with partial pivoting."""
+"""Determinants and linear systems, by Gauss-Jordan elimination with partial pivoting unless they are triangular."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from truefuse.ir import DType, Value, control
-from truefuse.ops.creation import cast, full, positions, widen
+from truefuse.errors import UnsupportedError
+from truefuse.ir import DType, Value, control, sym
+from truefuse.ops.creation import cast, full, iota, positions, widen
 from truefuse.ops.elementwise import abs, equal, where
-from truefuse.ops.reduction import argmax, prod
-from truefuse.ops.shape import broadcast_shapes, broadcast_to, coerce, concat, narrow, reshape
+from truefuse.ops.linalg import matmul
+from truefuse.ops.reduction import any, argmax, prod
+from truefuse.ops.shape import broadcast_shapes, broadcast_to, coerce, concat, narrow, reshape, view
 from truefuse.ops.sorting import pick
 
-__all__ = ["det", "eliminate"]
+__all__ = ["det", "eliminate", "solve_triangular"]
 
 _UNROLLED = 4
 """Up to this size, which covers the transforms of geometry, the steps need no loop on the host."""
+_LARGEST_TRIANGLE = 512
 
 
 def eliminate(x: Value, sides: Value | None = None) -> tuple[Value, Value]:
@@ -51,3 +54,32 @@ def eliminate(x: Value, sides: Value | None = None) -> tuple[Value, Value]:
 def det(x: Value) -> Value:
     """The determinant of each matrix in the last two axes."""
     return cast(prod(eliminate(x)[0], -1), x.dtype)
+
+
+def solve_triangular(x: Value, sides: Value, upper: bool, unit_diagonal: bool) -> Value:
+    """The widened y with x @ y = sides, reading only one triangle of `x`.
+
+    Substitution would take a launch for each row. This inverts diagonal blocks that double in size at each step.
+    """
+    size = x.shape[-1]
+    if (most := sym.bounds(size)[1]) > _LARGEST_TRIANGLE:
+        raise UnsupportedError(f"a triangular system may have {_LARGEST_TRIANGLE} rows, and this may have {most}")
+    x, frame = widen(coerce(x, (*x.shape[:-2], size, size))), (size, size)
+    row, column = positions(frame, 0), positions(frame, 1)
+    inside = row <= column if upper else row >= column
+    pivots = (
+        full((), 1, x.dtype) if unit_diagonal else view(x, (*x.shape[:-2], 1, size), lambda *i: (*i[:-2], i[-1], i[-1]))
+    )
+    inverse = where(equal(row, column), 1 / where(equal(pivots, 0), 1, pivots), 0)
+
+    def together(width: int) -> Value:
+        return equal(iota(frame, lambda i, j: i // width - j // width), 0)
+
+    for width in (1 << level for level in range(int(max(most - 1, 0)).bit_length())):
+        joining = where(inside & together(2 * width) & ~together(width), x, 0)
+        inverse = inverse - matmul(matmul(inverse, joining), inverse)
+    y = matmul(inverse, widen(sides))
+    if unit_diagonal:
+        return y
+    # Dividing by a zero pivot any earlier would also spoil the rows that do not depend on it.
+    return y / cast(~any(inside & equal(pivots, 0), -1, keepdims=True), y.dtype)

@@ -54,6 +54,14 @@ def solve(x: Value, sides: Value, *, left: bool) -> Value:
     return solve_ex(x, sides, left=left, check_errors=True)[0]
 
 
+@converts("linalg_solve_triangular")
+def solve_triangular(x: Value, sides: Value, *, upper: bool, left: bool, unitriangular: bool) -> Value:
+    if left:
+        return ops.cast(ops.solve_triangular(x, sides, upper, unitriangular), x.dtype)
+    x, sides = (ops.swapaxes(part, -1, -2) for part in (x, sides))
+    return ops.swapaxes(solve_triangular(x, sides, upper=not upper, left=True, unitriangular=unitriangular), -1, -2)
+
+
 @converts("linalg_inv_ex")
 def inverse_ex(x: Value, *, check_errors: bool) -> tuple[Value, Value]:
     unit = ops.cast(ops.equal(ops.iota(x.shape, lambda *i: i[-1] - i[-2]), 0), x.dtype)
