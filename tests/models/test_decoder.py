@@ -105,3 +105,11 @@ def test_a_cache_is_updated_where_it_lies_unless_its_old_contents_are_read(devic
         expected, version = cache.clone(), cache._version
         torch.testing.assert_close(compiled(cache, at, new + version), model(expected, at, new + version))
         assert torch.equal(cache, expected) and cache._version > version
+
+
+@torch.no_grad()
+def test_a_cache_that_already_holds_the_example_is_no_false_alarm(device):
+    torch.manual_seed(0)
+    block, example = Block().eval().to(device), [torch.randn(1, 3, WIDTH).to(device), torch.arange(3).to(device)]
+    block(*example)
+    assert truefuse.report(truefuse.compile(block, inputs=example, require_full_compilation=True)).verified

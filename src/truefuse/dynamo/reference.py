@@ -83,6 +83,18 @@ class TorchReference(Reference):
         return list(map(self.numpy, self._outputs(arguments, results, lambda x: x if x._base is None else x._base)))
 
     def check_boundary(self, engine: Engine, inputs: Feed) -> Fault | None:
+        if (fault := self._boundary_fault(engine, inputs)) is None:
+            return None
+        written = [x.name for x in self.imported.boundary.arguments if x.new_contents is not None]
+        moved = {
+            name: np.asarray(inputs[name] + 1, inputs[name].dtype)
+            for name in written
+            if self.dtype(inputs[name]).is_float
+        }
+        # A cache that already holds what is written to it may change by rounding alone, on one side only.
+        return fault if not moved or self._boundary_fault(engine, {**inputs, **moved}) else None
+
+    def _boundary_fault(self, engine: Engine, inputs: Feed) -> Fault | None:
         if self._last is None or self._last[0] is not inputs:
             self.run(inputs)
         assert self._last is not None
