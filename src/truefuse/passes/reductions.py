@@ -16,13 +16,9 @@ def lower_reductions(graph: Graph, lanes: int) -> Graph:
     def lowered(node: Node, facts: Facts) -> Value | None:
         (x,), axes = node.inputs, node["axes"]
         rows, length = sym.hint(node.output.size), sym.hint(sym.product(x.shape[axis] for axis in axes))
-        # One worker gets through a row of a last axis quickly. Other axes often lie apart, and then it takes many rows.
-        is_last = axes == (x.ndim - 1,)
-        is_starved = rows < lanes * (1 if is_last or length < _LONGEST_WHOLE_ROW // 2 else 4)
         if (
-            rows
-            and is_starved
-            and length >= (_LONGEST_WHOLE_ROW + 1 if is_last else _SHORTEST_SPLIT)
+            length >= _SHORTEST_SPLIT
+            and 0 < rows < lanes * _rows_for_each_lane(node, length)
             and not facts.is_constant(x)
         ):
             return _in_two_stages(node, min(16 * lanes // rows, length // _SHORTEST_CHUNK, _SHORTEST_SPLIT - 1))
@@ -33,6 +29,24 @@ def lower_reductions(graph: Graph, lanes: int) -> Graph:
         return primitives.reduce(centred * centred, "add", axes)
 
     return rewrite(graph, [Rule(Op.REDUCE, lowered)])
+
+
+def _rows_for_each_lane(node: Node, length: int) -> int:
+    """One worker gets through a contiguous row quickly. Where a row's elements lie apart, it takes several at a time."""
+    (x,) = node.inputs
+    if node["axes"] == (x.ndim - 1,) and not _lies_channels_last(x):
+        return int(length > _LONGEST_WHOLE_ROW)
+    return 4 if length > _LONGEST_WHOLE_ROW // 2 else 1
+
+
+def _lies_channels_last(x: Value) -> bool:
+    """Whether `x` comes from a convolution with its axes in the same order."""
+    frontier = {x.node}
+    for _ in range(12):
+        if any(node.op is Op.CONV for node in frontier):
+            return True
+        frontier = {y.node for node in frontier if node.op in (Op.ELEMENTWISE, Op.RESHAPE) for y in node.inputs}
+    return False
 
 
 def _in_two_stages(node: Node, chunks: int) -> Value:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import logging
 import re
 import textwrap
@@ -138,10 +137,12 @@ def candidates(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Candidate]:
     elif isinstance(kernel, Attention):
         configs = attention.candidates(kernel, gpu, tf32)
     elif isinstance(kernel, Loops):
-        direct = loops.candidates(kernel, gpu)
-        scattered = filter(None, (gathers.candidates(kernel), packing.candidates(kernel)))
-        configs = [*itertools.chain(*zip(*scattered))]
-        configs = [*configs[:2], *direct[:3], *configs[2:], *direct[3:]]
+        direct, scattered, packed = (
+            loops.candidates(kernel, gpu),
+            gathers.candidates(kernel),
+            packing.candidates(kernel),
+        )
+        configs = [*scattered[:1], *packed[:1], *direct[:2], *scattered[1:], *direct[2:], *packed[1:]]
     else:
         assert isinstance(kernel, Ordered)
         configs = ordered.candidates(kernel)

@@ -55,7 +55,8 @@ def candidates(kernel: Loops) -> list[Gather]:
     scattered = [x for x in kernel.nodes if isinstance(x, Load) and is_indirect(x.offset)]
     if len(scattered) < 2 or any(sym.coefficient_of(x.offset, kernel.outer[-1]) == 1 for x in scattered):
         return []
-    return [Gather(*blocking, paired) for blocking in [*blockings(kernel), (None, 1)][:1] for paired in (True, False)]
+    ways: list[tuple[Var | None, int]] = [*blockings(kernel), (None, 1)]
+    return [*(Gather(*way, paired=True) for way in ways), Gather(*ways[0], paired=False)]
 
 
 def _masked(x: Scalar) -> Scalar:
