@@ -128,7 +128,8 @@ def sampling_halves(m):
 
 @program
 def many_tiles(m):
-    return [m.conv(m.conv(m.input(F16, 2, 64, 13, 12), 64, 1), 64, 3, groups=2), *linear(m, F32, 72)]
+    batch = sym.symbol("batch", 0, hint=2)
+    return [m.conv(m.conv(m.input(F16, batch, 64, 13, 12), 64, 1), 64, 3, groups=2), *linear(m, F32, 72)]
 
 
 @program

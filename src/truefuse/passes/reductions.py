@@ -32,7 +32,7 @@ def lower_reductions(graph: Graph, lanes: int) -> Graph:
 
 
 def _rows_for_each_lane(node: Node, length: int) -> int:
-    """One worker gets through a contiguous row quickly. Where a row's elements lie apart, it takes several at a time."""
+    """One worker gets through a contiguous row quickly. Rows whose elements lie apart are taken several at once."""
     (x,) = node.inputs
     if node["axes"] == (x.ndim - 1,) and not _lies_channels_last(x):
         return int(length > _LONGEST_WHOLE_ROW)

@@ -80,6 +80,9 @@ def image(kernel: Contraction, box: tuple[int, ...], depth: int) -> Described | 
             ((at, size) for at, size in {**ranges, **joined}.items() if var in sym.variables(at)), (var, var.extent)
         )
         described.add(at)
+        # An empty array has no descriptor, which is harmless only if there is then nothing to compute.
+        if not (sym.always_le(1, size) or (var in kernel.m and sym.always_le(var.extent, size))):
+            return None
         pace, step = sym.coefficient_of(at, var), sym.coefficient_of(offset, var)
         if pace is None or step is None or sym.mod(step, pace) != 0 or len(sym.variables(at) & blocks.keys()) > 1:
             return None
@@ -148,7 +151,10 @@ def _described(arg: Arg, offset: Size, axes: Sequence[Axis]) -> Described | None
         return None
     if 0 in steps[1:] or not all(sym.always_le(0, step) and sym.symbols(step) == sym.variables(step) for step in steps):
         return None
-    if not all(sym.in_range(axis.size - 1, 2**31) and axis.block <= _LONGEST_SIDE for axis in axes):
+    # An axis with no bound is checked at launch: to be too long, its array would have to take 32 GiB.
+    if any(2**31 <= sym.bounds(axis.size)[1] < math.inf or axis.block > _LONGEST_SIDE for axis in axes):
+        return None
+    if not sym.always_le(1, axes[-1].size):
         return None
     shape, strides, block, at = (tuple(getattr(x, name) for x in axes) for name in ("size", "stride", "block", "at"))
     return Described(TensorMap(arg.position, arg.dtype, offset, shape, strides, block, 0), at)

@@ -36,10 +36,9 @@ class Launcher:
         self.function, self.code, self.symbols = function, code, symbols
         self.grid = (*(int(sym.evaluate(size, symbols)) for size in code.grid), 1, 1)[:3]
         self.is_empty = 0 in self.grid
-        if max(self.grid) >= 2**31:
-            raise MemoryError(
-                f"these sizes need {max(self.grid)} blocks in one kernel, far more than a GPU has memory for"
-            )
+        lengths = (int(sym.evaluate(size, symbols)) for layout in code.maps for size in layout.shape)
+        if (most := max((*self.grid, *lengths))) >= 2**31:
+            raise MemoryError(f"these sizes need {most} blocks or rows in one kernel, over its 2^31; split the input")
         # Each parameter gets eight bytes; a 32-bit one is read from the low half.
         words = [0] * pointer_count + [int(sym.evaluate(size, symbols)) for size in code.scalars]
         map_positions = []
