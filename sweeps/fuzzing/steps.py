@@ -328,6 +328,7 @@ def resample(d: Draft) -> None:
     smooth += [f'F.interpolate({x}, size=(5, 9), mode="bilinear", align_corners={d.chance(0.5)})'] * x.is_finite
     if x.dtype == "float32" and d.chance(0.2) and x.is_finite:
         grid = d.new([x.dims[0], d.one_of(1, 3, 9), d.one_of(2, 17), 2], x.dtype)
+        d.require(grid.is_finite)  # the migration page says how engines differ there
         d.add(f'F.grid_sample({x}, {grid}, padding_mode="{d.one_of("zeros", "border")}", align_corners=False)', True)
     else:
         d.add(form := d.one_of(*exact, *smooth), form in smooth)
