@@ -14,6 +14,7 @@ def bags(mode):
     return lambda table, ids, offsets: (
         F.embedding_bag(ids, table, offsets, mode=mode),
         F.embedding_bag(ids, table, offsets, mode=mode, padding_idx=2),
+        F.embedding_bag(ids, table, offsets, mode=mode, padding_idx=-1),
         F.embedding_bag(ids[:6], table, offsets, mode=mode, include_last_offset=True),
         F.embedding_bag(ids[:6].reshape(2, 3), table, mode=mode),
     )

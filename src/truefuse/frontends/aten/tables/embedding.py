@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from truefuse import ops
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.registry import converts
-from truefuse.ir import DType, Value
+from truefuse.ir import DType, Size, Value
 
 _BAG_MODES = {0: "sum", 1: "mean", 2: "max"}
 
@@ -26,6 +28,14 @@ def embedding_renorm(weight: Value, indices: Value, limit: float, order: float) 
     )
 
 
+@converts("embedding_bag.padding_idx")
+def embedding_bag_with_padding(weight: Value, *arguments: Any) -> list[Value | None]:
+    """Only here does a negative padding index count from the end. To the private operators it means none."""
+    *others, padding = arguments
+    settings: list[Any] = [*others, padding if padding is None or padding >= 0 else weight.shape[0] + padding]
+    return embedding_bag(weight, *settings)
+
+
 @converts("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
     weight: Value,
@@ -36,7 +46,7 @@ def embedding_bag(
     _sparse: bool,
     sample_weights: Value | None,
     includes_end: bool,
-    padding_index: int | None = None,
+    padding_index: Size | None = None,
 ) -> list[Value | None]:
     if mode not in _BAG_MODES or indices.ndim != 1:
         raise UnsupportedError(f"bags need a vector of indices and a known mode, not {indices} and mode {mode}")
