@@ -130,7 +130,7 @@ def _require_packageable(module: Any) -> None:
         )
 
 
-def _package(exported: ExportedProgram, file: BinaryIO, configs: dict[str, Any] | None) -> None:
+def _package(exported: Any, file: BinaryIO, configs: dict[str, Any] | None) -> None:
     from torch._inductor import aoti_compile_and_package
 
     with tempfile.TemporaryDirectory() as folder:
