@@ -53,11 +53,12 @@ class Subject:
 
     def places(self) -> list[Any]:
         """Where the model's own tensors are written, as plain data: step, launch, argument, label and order of axes."""
-        found = []
-        for step, segment in enumerate(self.engine.plan.program.steps):
-            for launch, buffers in enumerate(self.buffers[segment] if isinstance(segment, Segment) else ()):
+        found: list[Any] = []
+        segments = ((step, x) for step, x in enumerate(self.engine.plan.program.steps) if isinstance(x, Segment))
+        for step, segment in segments:
+            for launch, buffers in enumerate(self.buffers[segment]):
                 for argument, buffer in enumerate(buffers):
-                    if buffer.value is not None and buffer in self.written[segment][launch]:  # type: ignore[index]
+                    if buffer.value is not None and buffer in self.written[segment][launch]:
                         same = (x for x in buffer.value.labels if _alike(self.labelled.get(x), buffer.value))
                         found += ([step, launch, argument, label, list(buffer.order)] for label in list(same)[:1])
         return found
