@@ -6,6 +6,7 @@ and one that says when it is `free` again, and a barrier's phase flips each time
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -161,8 +162,12 @@ class _Team(_Role):
     def _coalesced(self) -> tuple[list[int], ...]:
         """The layout in which each thread stores a vector, and neighbouring threads the next ones."""
         t, store = self.t, self.kernel.stores[0]
-        vector, by_rows = 16 // store.arg.dtype.itemsize, typical_step(store.offset, self.kernel.m[-1]) != 1
-        along = min(max((t.widths[-1] if by_rows else t.m) // vector, 1), 8)
+        by_rows = typical_step(store.offset, self.kernel.m[-1]) != 1
+        var, side = (self.kernel.n[-1], t.widths[-1]) if by_rows else (self.kernel.m[-1], t.m)
+        # Rows of an odd length cannot be stored in vectors, and then each thread must take a single element.
+        rest = sym.substitute(store.offset, {var: 0})
+        vector = math.gcd(16 // store.arg.dtype.itemsize, sym.divisor(rest), sym.divisor(var.extent))
+        along = min(max(side // vector, 1), max(64 // vector, 8), 32)
         axes = [1, vector], [32 // along, along], [t.warps, 1], [1, 0]
         return tuple(each[:: 1 if by_rows else -1] for each in axes)
 
