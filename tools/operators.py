@@ -41,6 +41,8 @@ work with the operators in the last row. Sparse, nested, quantised and float8 te
 - Transposed convolution and antialiased resizing multiply by zero weights, so a NaN or an infinity in the input can
   reach outputs next to those that eager spoils. Likewise, a NaN in a masked key spoils attention that was written with
   `masked_fill`.
+- On a GPU, narrow groups of a convolution are merged up to 32 channels, and a NaN or an infinity in one can reach the
+  others. Attention may skip hidden keys, and then a NaN among them does no harm.
 - At padded positions, `nn.TransformerEncoder` gives what eager gives under `torch.no_grad()`. If `torch.compile` or
   your own `torch.export` traces it, it gives what eager gives with gradients on.
 - For a few operators PyTorch traces other strides than its kernels give. Verification corrects them, so with
