@@ -5,14 +5,15 @@ import dataclasses
 import pytest
 
 from tests.cuda.interpreted import InterpretedBackend, InterpretedRuntime, first
-from tests.cuda.programs import PROGRAMS, assert_runs_right, traced
+from tests.cuda.programs import PROGRAMS, Maker, assert_runs_right, traced
+from truefuse import ops
 from truefuse.backends.base import Options
 from truefuse.backends.cuda import CudaBackend, backend, tiling
 from truefuse.backends.cuda.matmul import Tiles
 from truefuse.backends.cuda.specialised import Specialised
 from truefuse.build.lower import lower
 from truefuse.engine.cuda import CudaRuntime
-from truefuse.ir import DType
+from truefuse.ir import DType, Tracer, sym
 
 
 def having(*words):
@@ -90,6 +91,15 @@ def test_what_the_interpreter_stands_in_for_compiles(name, pick, monkeypatch):
     only(pick, monkeypatch)
     plan = lower(traced(name)[0], CudaBackend("sm_90"), Options()).plan
     assert any("warp_specialize" in code.source or "from_neighbour" in code.source for code in plan.kernels)
+
+
+def test_a_sum_that_is_longer_than_the_one_tuned_for_still_ends():
+    with Tracer() as tracer:
+        depth, maker = 16 * sym.symbol("depth", 1, 64, 1), Maker(tracer)
+        a, b = (maker.given(maker.draw(DType.F16, (64, 48), 0.2), (64, depth)) for _ in "ab")
+        product = ops.matmul(a, ops.swapaxes(b, 0, 1))
+    target = InterpretedBackend(pick=lambda found: next(x for x in found if "Specialised(m=64" in x.label))
+    assert_runs_right(tracer.finish([product]), maker, target, InterpretedRuntime)
 
 
 def only(pick, monkeypatch):

@@ -214,7 +214,8 @@ class EngineCall(_Call):
                 # Small outputs for the next call are allocated while the GPU runs this one. That is safe on the default
                 # stream, which cannot be captured.
                 works_ahead = is_small and not stream
-                made, addresses = (works_ahead and spare.pop(0, None)) or self._new_outputs(outputs)
+                kept = spare.pop(0, None) if works_ahead else None
+                made, addresses = kept or self._new_outputs(outputs)
                 direct((*pointers, *addresses), stream)
                 if works_ahead:
                     spare[0] = self._new_outputs(outputs)

@@ -48,7 +48,7 @@ class _Tenant:
 
     @functools.cached_property
     def room(self) -> int:
-        return max(sym.ceildiv(sym.hint(self.size), _GRAIN), 1) * _GRAIN
+        return max(-(-sym.hint(self.size) // _GRAIN), 1) * _GRAIN
 
 
 def plan_memory(launches: Sequence[Access], concurrent: bool) -> MemoryPlan:
@@ -132,8 +132,9 @@ def _slot_sizes(cuts: Sequence[int], spans: Mapping[_Tenant, range]) -> tuple[Si
         unit, share = size // factor, Fraction(factor, room)
         for slot in span:
             shares[slot][unit] = max(shares[slot].get(unit, share), share)
-    sizes = []
+    sizes: list[Size] = []
     for (start, end), wanted in zip(itertools.pairwise(cuts), shares):
         parts = ((unit, share * (end - start)) for unit, share in wanted.items())
-        sizes.append(functools.reduce(sym.maximum, (sym.ceildiv(x * n.numerator, n.denominator) for x, n in parts), 0))
+        needs: list[Size] = [0, *(sym.ceildiv(x * n.numerator, n.denominator) for x, n in parts)]
+        sizes.append(functools.reduce(sym.maximum, needs))
     return tuple(sizes)

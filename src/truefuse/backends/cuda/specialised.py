@@ -42,6 +42,11 @@ class Specialised(Tiles):
         limit = _REGISTERS // (32 * (warps + 4) * (2 if warps == 4 else self.resident or 1)) // 8 * 8
         return limit, (limit * (warps + 4) - 4 * _FETCH_REGISTERS) // warps // 8 * 8
 
+    @property
+    def assembles(self) -> bool:
+        """The assembler wants one instruction's accumulators to fit in the registers that a thread starts with."""
+        return self.widths[0] // 2 + 32 <= self.registers[0]
+
     def render(self, kernel: Contraction, gpu: Gpu) -> Rendered:
         main = Writer(self, kernel, gpu, _Gluon(kernel))
         fetcher, team = _Fetcher(self, kernel, gpu, _Gluon(kernel)), _Team(self, kernel, gpu, _Gluon(kernel))

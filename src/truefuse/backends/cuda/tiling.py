@@ -109,16 +109,15 @@ def _specialised(kernel: Contraction, gpu: Gpu, tiles: Tiles, splits: Sequence[i
     """Blocks that stay, if there are tiles enough, and else one block for each."""
     count, area = sym.hint(tiles.tile_count(kernel)), tiles.m * tiles.n
     stage, steps = (tiles.m + tiles.n) * tiles.k * kernel.dtype.itemsize, -(-sym.hint(extent(kernel.k)) // tiles.k)
+    # A stage is freed a step late, so with a single one a sum that turned out longer would never end.
+    steps = max(steps, 1 if sym.is_static(extent(kernel.k)) else 2)
     # Each is (blocks that share the memory, stages that are of use, and the fields that differ).
     ways = [(n, steps // split, {"split": split}) for split in splits for n in (1, 2) if count <= 2 * gpu.processors]
     if count > gpu.processors:
         ways += [(1, 8, {"resident": 1, "warps": 8})] * (area >= 16384 and tiles.m >= 128)
         ways += [(n, 8, {"resident": n, "warps": 4, "teams": 2}) for n, most in ((1, 24576), (2, 8192)) if area <= most]
     for sharers, wanted, changes in ways:
-        found = Specialised(**dataclasses.asdict(tiles) | changes)
+        found = Specialised(**{**dataclasses.asdict(tiles), **changes})
         room = gpu.shared_bytes // sharers - 2048 * (1 + found.teams * found.warps)
-        # The assembler wants room for one instruction's accumulators within the registers that a thread starts with.
-        if (stages := min(room // stage, wanted, 12)) >= min(3, wanted) and found.widths[
-            0
-        ] // 2 + 32 <= found.registers[0]:
+        if (stages := min(room // stage, wanted, 12)) >= min(3, wanted) and found.assembles:
             yield dataclasses.replace(found, stages=stages)

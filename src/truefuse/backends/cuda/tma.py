@@ -50,7 +50,7 @@ def _matrix(arg: Arg, offset: Size, groups: tuple[Vars, ...]) -> Described | Non
     for group, var in zip(groups, flat):
         if (stride := sym.coefficient_of(offset, var)) is None:
             return None
-        axes.append(Axis(var.extent, stride, 1, sym.flatten(group, [x.extent for x in group])))
+        axes.append(Axis(var.extent, stride, 1, _position(group)))
     return _described(arg, sym.substitute(offset, dict.fromkeys(flat, 0)), axes)
 
 
@@ -67,38 +67,39 @@ def image(kernel: Contraction, box: tuple[int, ...], depth: int) -> Described | 
     blocks, offset, axes = {**dict(zip(kernel.m, box)), kernel.k[-1]: depth}, a.offset, []
     # Groups lie side by side along the channels.
     channels = (*kernel.batch, kernel.k[-1])
-    joined = {sym.flatten(channels, [var.extent for var in channels]): extent(channels)} if kernel.batch else {}
-    vector, described = 16 // a.arg.dtype.itemsize, set()
-    between: Size = 0
-    reach: Size = 0
+    spans: list[tuple[Size, Size]] = [*ranges.items(), (_position(channels), extent(channels))]
     # Taps come before the pixels, so that the box and the channels are the last axes.
-    for var in (
-        *(tap for tap in kernel.k[:-1] if not any(tap in at.vars and at.vars & set(kernel.m) for at in ranges)),
-        *blocks,
-    ):
-        at, size = next(
-            ((at, size) for at, size in {**ranges, **joined}.items() if var in sym.variables(at)), (var, var.extent)
-        )
-        described.add(at)
-        # An empty array has no descriptor, which is harmless only if there is then nothing to compute.
-        if not (sym.always_le(1, size) or (var in kernel.m and sym.always_le(var.extent, size))):
-            return None
+    taps = [tap for tap in kernel.k[:-1] if not any(tap in at.vars and at.vars & set(kernel.m) for at in ranges)]
+    undescribed, skipped = set[Size](ranges), list[Axis]()
+    for var in (*taps, *blocks):
+        at, size = next((span for span in spans if var in sym.variables(span[0])), (var, var.extent))
         pace, step = sym.coefficient_of(at, var), sym.coefficient_of(offset, var)
         if pace is None or step is None or sym.mod(step, pace) != 0 or len(sym.variables(at) & blocks.keys()) > 1:
             return None
+        # An empty array has no descriptor, which is harmless only if there is then nothing to compute.
+        if not (sym.always_le(1, size) or (var in kernel.m and sym.always_le(var.extent, size))):
+            return None
         if pace == 1 or blocks.get(var, 1) == 1:
             axes.append(Axis(size, step // pace, blocks.get(var, 1), at))
-        elif sym.mod(size, pace) == 0 and var is not kernel.k[-1] and sym.divisor(step // pace) % vector == 0:
-            # The axis has every `pace`-th pixel, and those between are reached as further channels.
+        elif (
+            sym.mod(size, pace) == 0 and var in kernel.m and sym.divisor(step // pace) * a.arg.dtype.itemsize % 16 == 0
+        ):
             axes.append(Axis(size // pace, step, blocks[var], at // pace))
-            between, reach = between + at % pace * (step // pace), reach + (pace - 1) * (step // pace)
+            skipped.append(Axis(pace, step // pace, 1, at % pace))
         else:
             return None
         offset -= at * (step // pace)
-    if not ranges.keys() <= described or (reach != 0 and axes[-1].at in ranges):
+        undescribed.discard(at)
+    if undescribed or (skipped and axes[-1].at in ranges):
         return None
-    axes[-1] = dataclasses.replace(axes[-1], size=axes[-1].size + reach, at=axes[-1].at + between)
-    return _described(a.arg, offset, axes)
+    # An axis that is read in strides has only every so many pixels. Those between are reached as further channels.
+    size = axes[-1].size + sym.total((x.size - 1) * x.stride for x in skipped)
+    at = axes[-1].at + sym.total(x.at * x.stride for x in skipped)
+    return _described(a.arg, offset, [*axes[:-1], dataclasses.replace(axes[-1], size=size, at=at)])
+
+
+def _position(group: Vars) -> Size:
+    return sym.flatten(group, [var.extent for var in group])
 
 
 @functools.lru_cache(64)
