@@ -117,7 +117,8 @@ def build(name, is_mixed, options):
         compiled = compile_mixed(name, model, inputs, options)
         report = truefuse.report(compiled)
         (engine,) = report.engines
-        summary = f"mixed, error {engine.precision_error or 0:.2%}, {kept_in_float32(report)}"
+        note = f" ({engine.precision_note})" * bool(engine.precision_note)
+        summary = f"mixed, error {engine.precision_error or 0:.2%}{note}, {kept_in_float32(report)}"
     else:
         dtype = torch.float32 if name in CANNOT_BE_CAST else getattr(torch, options.dtype)
         inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]

@@ -10,6 +10,7 @@ from torch import nn
 
 import truefuse
 from tests.verify.faults import Lambda
+from tests.verify.test_no_false_alarms import select_queries
 from truefuse.ir import DType, Op
 
 HALF = {"enabled_precisions": {torch.half}}
@@ -170,3 +171,17 @@ def test_truncate_double():
     assert operand_types(compiled) == [DType.F32]
     assert torch.equal(compiled(x), compiled(x).float().double())
     torch.testing.assert_close(compiled(x), model(x), rtol=1e-6, atol=1e-6)
+
+
+def test_the_report_tells_reordering_from_lost_precision(device):
+    model = Lambda(select_queries, score=nn.Linear(64, 8), head=nn.Linear(64, 16)).eval().to(device)
+    x = torch.randn(1, 4000, 64, device=device)
+    model.layers.score.bias.data += 20
+    with pytest.warns(UserWarning, match="close scores at topk"):
+        report = truefuse.report(
+            truefuse.compile(model, [x], optimization_level=0, enabled_precisions={torch.bfloat16})
+        )
+    (engine,) = report.engines
+    assert engine.precision_error > 0.1
+    assert float(engine.precision_note.split()[-1].rstrip("%")) < 1
+    assert engine.precision_note in str(report)

@@ -82,6 +82,8 @@ def _engine(engine: EngineReport, position: int) -> Iterable[_Markup]:
     if engine.precision:
         error = "" if engine.precision_error is None else f" The worst output is {engine.precision_error:.2%} off."
         yield _tag("p", f"Mixed {engine.precision}, with {len(engine.kept_in_float32)} nodes kept in float32.{error}")
+        if engine.precision_note:
+            yield _tag("p", f"That is over the budget: {engine.precision_note}.")
         yield _notes(engine.kept_in_float32)
     else:
         yield _tag("p", "Every node runs in the model's own dtype.")

@@ -103,7 +103,7 @@ class _Build:
         if engine is None:
             subject = self._compile_and_check(graph)
             engine = subject.engine
-            report = self._summarise(engine)
+            report = self._summarise(subject)
             self._store(graph, subject, report)
         else:
             report = restore(EngineReport, {**engine.metadata.pop("report"), "name": self.model.name})
@@ -192,16 +192,17 @@ class _Build:
             warnings.warn(f"{self.model.name} was not verified: {results.skipped}", stacklevel=2)
         return None
 
-    def _summarise(self, engine: Engine) -> EngineReport:
-        report, choice = summarise(self.model.name, engine), self.precision
+    def _summarise(self, subject: Subject) -> EngineReport:
+        report, choice = summarise(self.model.name, subject.engine), self.precision
         if self.profile:
             report.add_profile(self.profile)
         if choice:
             report.precision, report.kept_in_float32 = choice.settings.dtype.value, choice.notes()
             report.precision_error = choice.error
             if (choice.error or 0) > choice.budget:
-                cause = (
-                    choice.excuse
+                report.precision_note = cause = (
+                    choice.reordering(subject)
+                    or choice.excuse
                     or "no single node is to blame, and setting an error budget would trade speed for accuracy"
                 )
                 error = f"{choice.error:.1%} in {report.precision}"

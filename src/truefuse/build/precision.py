@@ -71,6 +71,20 @@ class PrecisionChoice:
         self.error, self._worst = max(errors)
         return self.error
 
+    def reordering(self, subject: Subject) -> str:
+        """If most of the error comes from sorts that order their keys otherwise, says so and how much is left."""
+        sort = next((node for node in subject.graph.nodes if _chooses(node)), None)
+        if sort is None or self.error is None or self.error <= self.budget:
+            return ""
+        inputs = self.data[self._worst]
+        held = record(subject, inputs, lambda value: value.dtype.is_integer).tensors
+        choices = {name: x for name, x in held.items() if subject.labelled[name].node.serial >= sort.serial}
+        if not choices or not 0 < (left := self._output_error(subject.engine, inputs, choices)) < self.error / 2:
+            return ""
+        return (
+            f"close scores at {sort.source} change places, and with the same choices in float32 the error is {left:.2%}"
+        )
+
     def refine(self, subject: Subject) -> bool:
         """Keeps more in float32 if the engine errs too much. Says whether it did, so that it is built again."""
         self.excuse = ""
@@ -155,10 +169,11 @@ class PrecisionChoice:
                 reach[operand] = reach[value]
         return reach
 
-    def _output_error(self, engine: Engine, inputs: Feed) -> float:
+    def _output_error(self, engine: Engine, inputs: Feed, choices: Feed | None = None) -> float:
         graph = self.narrowing.graph
         got = engine.run(inputs, seed=FIXED_SEED)
         drawn = engine_draws(Subject(engine, graph, graph, self.parameters, False), inputs, {})
+        drawn.update(choices or {})
         want = try_run(self.reference, inputs, tap=Tap((), lambda *_: None, drawn) if drawn else None)
         pairs = zip(graph.output_names, graph.outputs, want or ())
         return max((self._error(got[name], x) for name, value, x in pairs if value.dtype.is_float), default=0.0)

@@ -65,6 +65,8 @@ class EngineReport:
     kept_in_float32: list[NodeNote] = field(default_factory=list)
     verification: Verification = field(default_factory=Verification)
     seconds: dict[str, float] = field(default_factory=dict)
+    precision_note: str = ""
+    """Why `precision_error` is over the budget, if it is."""
 
     def add_profile(self, profile: Profile) -> None:
         """Takes each launch's time from `Engine.profile`. Those in a branch that was not taken get none."""
@@ -91,6 +93,7 @@ class EngineReport:
             lines.append(
                 f"  precision: {self.precision}{error}, with {len(self.kept_in_float32)} nodes kept in float32"
             )
+            lines += [f"    over the budget: {self.precision_note}"] * bool(self.precision_note)
             reasons = defaultdict(list)
             for note in self.kept_in_float32:
                 reasons[note.reason].append(note.name)
