@@ -92,6 +92,21 @@ def test_torchscript():
     assert_close(loaded(x := image()), model(x))
 
 
+def test_torchscript_holds_the_buffers_as_they_were_when_it_was_saved():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(2))
+
+        def forward(self, x):
+            return x + self.calls.add_(1)
+
+    fast = truefuse.compile(Counter(), [x := torch.zeros(2)])
+    fast(x)
+    loaded = round_trip(fast, output_format="torchscript")
+    assert [module(x)[0].item() for module in (loaded, loaded, fast)] == [2, 3, 2]
+
+
 def test_bad_requests_leave_the_old_file(tmp_path):
     fast, path = truefuse.compile(nn.Tanh(), [torch.randn(3)]), tmp_path / "m.pt2"
     path.write_text("old")

@@ -103,8 +103,7 @@ def save(
         args, keywords = saved.example_inputs
         if keywords:
             raise UnsupportedError("TorchScript cannot trace keyword inputs; use output_format='exported_program'")
-        # Tracing runs the model, which must not move its buffers on.
-        saved = torch.jit.trace(copy.deepcopy(compiled_from(module)), args, check_trace=False, strict=False)
+        saved = _scripted(compiled_from(module), args)
 
     def write(file: Any) -> None:
         if output_format == "aot_inductor":
@@ -118,6 +117,17 @@ def save(
         return write(file_path)
     with replacing(Path(file_path)) as file:
         return write(file)
+
+
+def _scripted(module: CompiledModule, args: tuple[Any, ...]) -> Any:
+    """Tracing runs the model, which must move on neither the buffers that it has nor those that are saved."""
+    duplicate = copy.deepcopy(module)
+    traced = torch.jit.trace(duplicate, args, check_trace=False, strict=False)
+    with torch.no_grad():
+        for node in module.graph.find_nodes(op="get_attr"):
+            if node.target in module.written:
+                attribute(duplicate, node.target).copy_(attribute(module, node.target))
+    return traced
 
 
 def _require_packageable(module: Any) -> None:
