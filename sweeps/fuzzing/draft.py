@@ -66,6 +66,8 @@ class Draft:
         self.rng, self.most_elements, self.floats = rng, most_elements, floats
         self.lines: list[Line] = []
         self.vars: list[Var] = []
+        self._kept: list[Var] = []
+        """Those that were taken back too: a storage is known by its address, which must not be used again."""
         self.rounded: set[int] = set()
         self.weights: set[int] = set()
         self.float = rng.choice([name for name in floats for _ in range({"float32": 7, "float16": 2}.get(name, 1))])
@@ -194,6 +196,7 @@ class Draft:
             self.lines.pop()
             raise DoesNotFit
         self.vars.append(Var(line.name, tuple(values), tuple(dims)))
+        self._kept.append(self.vars[-1])
         return self.vars[-1]
 
     def _dim(self, sizes: tuple[int, ...]) -> Dim | None:

@@ -303,7 +303,7 @@ def convolve(d: Draft) -> None:
     groups = d.one_of(1, 1, 1, channels, d.rng.choice([k for k in range(1, min(channels, 9) + 1) if channels % k == 0]))
     filters = groups * (min(d.size(), 130) if groups == 1 else d.one_of(1, 1, 2, 3))
     square = d.chance(0.6)
-    # These multiply by zeros that eager leaves out, as the migration page says.
+    # These multiply by zeros that eager leaves out, as docs/operators.md says.
     d.require(not d.special or (groups == 1 and not transposed))
 
     def each(*options: int) -> list[int]:
@@ -328,7 +328,7 @@ def resample(d: Draft) -> None:
     smooth += [f'F.interpolate({x}, size=(5, 9), mode="bilinear", align_corners={d.chance(0.5)})'] * x.is_finite
     if x.dtype == "float32" and d.chance(0.2) and x.is_finite:
         grid = d.new([x.dims[0], d.one_of(1, 3, 9), d.one_of(2, 17), 2], x.dtype)
-        d.require(grid.is_finite)  # the migration page says how engines differ there
+        d.require(grid.is_finite)  # docs/operators.md says how engines differ there
         d.add(f'F.grid_sample({x}, {grid}, padding_mode="{d.one_of("zeros", "border")}", align_corners=False)', True)
     else:
         d.add(form := d.one_of(*exact, *smooth), form in smooth)
