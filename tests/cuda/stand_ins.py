@@ -25,6 +25,15 @@ def number(x):
     return x.handle.data.item() if isinstance(x, tl.tensor) else x
 
 
+def patch_tensor(kind, scope, original=interpreter._patch_lang_tensor):
+    """Triton 3.6 turns a loop's bound into an int in a way that NumPy 2.4 refuses."""
+    original(kind, scope)
+    scope.set_attr(kind, "__index__", number)
+
+
+interpreter._patch_lang_tensor = patch_tensor
+
+
 def tensor(data, like):
     handle = interpreter.TensorHandle(data, like.dtype)
     return tl.tensor(handle, tl.block_type(like.dtype, list(data.shape)) if like.type.is_block() else like.type)
