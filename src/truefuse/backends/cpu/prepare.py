@@ -6,6 +6,7 @@ from truefuse import ops
 from truefuse.backends.cpu.depthwise import fits_lanes
 from truefuse.ir import DType, Graph, Node, Op, Value, primitives, sym
 from truefuse.ir.graph import emit
+from truefuse.passes.groups import join_groups
 from truefuse.passes.rewrite import Facts, Rule, rewrite, rule
 
 _THIN = 8
@@ -28,9 +29,7 @@ def _with_wider_groups(node: Node, facts: Facts, lanes: int) -> Value | None:
     joined = max(count for count in range(1, max(lanes // filters, 1) + 1) if groups % count == 0)
     if joined == 1 or fits_lanes(filters, channels, lanes) or sym.hint(node.output.size) < _LEAST_OUTPUTS:
         return None
-    shape = (weight.shape[0], joined * channels, *weight.shape[2:])
-    spread = primitives.view(weight, shape, lambda o, c, *taps: (o, c - o // filters % joined * channels, *taps), 0)
-    return primitives.conv(x, spread, node["stride"], node["padding"], node["dilation"], groups // joined)
+    return join_groups(node, joined)
 
 
 @rule(Op.CONV)

@@ -9,6 +9,7 @@ from truefuse.ir.graph import emit
 from truefuse.ops.shape import replaced
 from truefuse.passes import simplify
 from truefuse.passes.attention import WIDEST_HEAD, expand_attention
+from truefuse.passes.groups import join_groups
 from truefuse.passes.rewrite import Facts, rewrite, rule
 
 _VECTOR_BYTES = 16
@@ -85,9 +86,7 @@ def merge_narrow_groups(node: Node, facts: Facts) -> Value | None:
     count = next((n for n in range(most, 1, -1) if groups % n == 0 and n * channels % _vector(x) == 0), 1)
     if count == 1 or min(filters, channels) < 2 or not x.dtype.is_float or x.dtype is DType.F64:
         return None
-    shape = (weight.shape[0], count * channels, *weight.shape[2:])
-    spread = primitives.view(weight, shape, lambda o, c, *taps: (o, c - o // filters % count * channels, *taps), 0)
-    return primitives.conv(x, spread, node["stride"], node["padding"], node["dilation"], groups // count)
+    return join_groups(node, count)
 
 
 @rule(Op.CONV)
