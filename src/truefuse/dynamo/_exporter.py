@@ -123,9 +123,10 @@ def _scripted(module: CompiledModule, args: tuple[Any, ...]) -> Any:
     """Tracing runs the model, which must move on neither the buffers that it has nor those that are saved."""
     duplicate = copy.deepcopy(module)
     traced = torch.jit.trace(duplicate, args, check_trace=False, strict=False)
+    written = module.written
     with torch.no_grad():
         for node in module.graph.find_nodes(op="get_attr"):
-            if node.target in module.written:
+            if node.target in written:
                 attribute(duplicate, node.target).copy_(attribute(module, node.target))
     return traced
 
