@@ -74,7 +74,7 @@ class PrecisionChoice:
     def reordering(self, subject: Subject) -> str:
         """If most of the error comes from sorts that order their keys otherwise, says so and how much is left."""
         sort = next((node for node in subject.graph.nodes if _chooses(node)), None)
-        if sort is None or self.error is None or self.error <= self.budget:
+        if sort is None or self.error is None:
             return ""
         inputs = self.data[self._worst]
         held = record(subject, inputs, lambda value: value.dtype.is_integer).tensors

@@ -44,7 +44,7 @@ def export(
     **_: Any,
 ) -> ExportedProgram:
     """The module as a program in which each engine is one operator. A compiled module knows its own inputs."""
-    if hasattr(gm, "range_constraints") and _engine_nodes(gm.graph):
+    if _is_unlifted(gm):
         gm = compiled_from(gm)
     if not isinstance(gm, CompiledModule):
         arguments = _tracer.Arguments.given(inputs, arg_inputs, kwarg_inputs)
@@ -197,7 +197,7 @@ def compiled_from(source: Any) -> CompiledModule:
     """The compiled module that an exported program was made from. It shares the program's buffers."""
     if isinstance(source, CompiledModule):
         return source
-    if isinstance(source, fx.GraphModule) and hasattr(source, "range_constraints") and _engine_nodes(source.graph):
+    if _is_unlifted(source):
         source = _exported_again(source)
     if not isinstance(source, ExportedProgram) or not _engine_nodes(source.graph):
         raise AssertionError(f"this {type(source).__name__} holds no truefuse engine; pass what compile or load gave")
@@ -225,8 +225,14 @@ def compiled_from(source: Any) -> CompiledModule:
     return assembler.finish(next(iter(engines.values())).split)
 
 
+def _is_unlifted(module: Any) -> bool:
+    """Whether this is PyTorch's own form of a program with engines, `torch.export.load(path).module()`."""
+    is_program = isinstance(module, fx.GraphModule) and hasattr(module, "range_constraints")
+    return is_program and bool(_engine_nodes(module.graph))
+
+
 def _exported_again(module: Any) -> ExportedProgram:
-    """The program behind PyTorch's own form of it, `torch.export.load(path).module()`."""
+    """The program behind PyTorch's own form of it."""
     ranges = program_ranges(module) if module.range_constraints else {}
     examples = [describe(node, ranges).example() for node in module.graph.find_nodes(op="placeholder")]
     return _tracer.export(module, _tracer.Arguments(*module._in_spec.unflatten(examples)), None)
