@@ -29,10 +29,10 @@ from truefuse.verify.conversions import check_conversions
 from truefuse.verify.failure import verification_error
 from truefuse.verify.probes import invent
 from truefuse.verify.reference import Fault, Feed, Reference
-from truefuse.verify.results import Verification
+from truefuse.verify.results import Verification, Verify
 from truefuse.verify.subject import Subject
 from truefuse.verify.trace import Trace
-from truefuse.verify.whole import check_engine, is_costly
+from truefuse.verify.whole import check_engine, is_costly, is_worth_running_ahead
 
 
 @dataclass(frozen=True)
@@ -91,24 +91,25 @@ class _Build:
         self.results = Verification(skipped=self._reason_not_to_verify())
         self.reference = None if self.results.skipped else model.reference
         self.precision: PrecisionChoice | None = None
+        self.ahead = contextlib.ExitStack()
 
     def run(self) -> Built:
         self._show(f"building {self.model.name} for {self.settings.device} ({self.backend.target.arch})")
         self._show("imported graph", self.model.graph)
-        if self.reference and self.settings.verify and self.settings.verify.conversions:
-            with self._stage("verify", "checking conversions"):
-                self._raise(check_conversions(self.model.graph, self.reference, self.results, cache.compiler_version()))
-        graph = self._choose_precision()
-        engine = cached = self._from_cache(graph)
-        if engine is None:
-            subject = self._compile_and_check(graph)
-            engine = subject.engine
-            report = self._summarise(subject)
-            self._store(graph, subject, report)
-        else:
-            report = restore(EngineReport, {**engine.metadata.pop("report"), "name": self.model.name})
-            report.kernels = summarise(self.model.name, engine).kernels
+        with self.ahead:
+            self._begin_checks()
+            graph = self._choose_precision()
+            engine = cached = self._from_cache(graph)
+            if engine is None:
+                subject = self._compile_and_check(graph)
+                engine = subject.engine
+                report = self._summarise(subject)
+                self._store(graph, subject, report)
+            else:
+                report = restore(EngineReport, {**engine.metadata.pop("report"), "name": self.model.name})
+                report.kernels = summarise(self.model.name, engine).kernels
         self.results.seconds = self.seconds.get("verify", 0.0)
+        self.results.seconds_ahead = self.reference.seconds_ahead if self.reference else 0.0
         report.cached, report.verification, report.seconds = cached is not None, self.results, self.seconds
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         self._show("generated code", engine.source)
@@ -122,6 +123,26 @@ class _Build:
         if self.settings.arch is not None:
             return f"it was built for {self.settings.arch} without running on it"
         return "" if self.model.reference else "there is no source model to compare it with"
+
+    def _begin_checks(self) -> None:
+        """All that needs no engine: the source's run on the example, which goes on meanwhile, and the conversions."""
+        model, settings = self.model, self.settings
+        if not (self.reference and settings.verify):
+            return
+        with self._stage("verify", "checking conversions"):
+            # Mixed precision runs the source itself before there is an engine.
+            if model.examples and settings.autocast is None and is_worth_running_ahead(model.graph, settings.device):
+                self.ahead.enter_context(self.reference.running_ahead(model.examples[0]))
+            if settings.verify.conversions:
+                self._raise(check_conversions(model.graph, self.reference, self.results, cache.compiler_version()))
+
+    def _check_engine(
+        self, subject: Subject, checks: Verify, results: Verification, trace: Trace | None = None
+    ) -> Fault | None:
+        assert self.reference is not None
+        with self._stage("verify", "checking the engine"):
+            self.ahead.close()
+            return check_engine(subject, self.reference, self.model.examples, checks, results, trace)
 
     def _choose_precision(self) -> Graph:
         model, settings = self.model, self.settings
@@ -179,11 +200,8 @@ class _Build:
         results = self.results
         results.attempts, results.reference = [], self.reference.name
         trace = None if is_costly(subject) else Trace(subject)
-        with self._stage("verify", "checking the engine"):
-            if fault := check_engine(
-                subject, self.reference, self.model.examples, self.settings.verify, results, trace
-            ):
-                return fault
+        if fault := self._check_engine(subject, self.settings.verify, results, trace):
+            return fault
         if trace:
             results.trace, self.profile = trace.points, trace.profile
         results.passed = subject.engine.metadata["verified"] = any(x.outcome != "skipped" for x in results.attempts)
@@ -236,9 +254,8 @@ class _Build:
         subject = Subject(engine, model.graph, engine.portable.graph, model.parameters, self.tf32)
         subject = subject.knowing(places)
         again, examples_only = Verification(), dataclasses.replace(settings.verify, generated=False)
-        with self._stage("verify", "checking the engine"):
-            if check_engine(subject, self.reference, model.examples, examples_only, again):
-                return None
+        if self._check_engine(subject, examples_only, again):
+            return None
         generated = [x for x in earlier.verification.attempts if x.inputs not in {y.inputs for y in again.attempts}]
         self.results = dataclasses.replace(earlier.verification, attempts=again.attempts + generated, trace=[])
         return engine

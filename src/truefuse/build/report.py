@@ -152,6 +152,7 @@ class Report:
             attempts=[attempt for part in parts for attempt in part.attempts],
             trace=[point for part in parts for point in part.trace],
             seconds=sum(part.seconds for part in parts),
+            seconds_ahead=sum(part.seconds_ahead for part in parts),
         )
 
     @property

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +14,23 @@ import numpy as np
 import torch
 from torch import fx
 
-from truefuse.dynamo import reference_boundary, reference_case, reference_nodes
+from truefuse.dynamo import reference_batch, reference_boundary, reference_case, reference_nodes
 from truefuse.dynamo.boundary import EngineCall
-from truefuse.dynamo.reference_eager import EagerRun, for_reading, isolated
+from truefuse.dynamo.reference_ahead import Ahead, can_run_ahead
+from truefuse.dynamo.reference_eager import EagerRun, copied, for_reading, isolated, laid_out
 from truefuse.engine import Engine
 from truefuse.errors import InputError
 from truefuse.frontends.aten import Imported, ImportOptions, Weight, source_of
-from truefuse.frontends.aten.meta import TORCH_DTYPES, dtype_of, from_numpy, real_pairs, to_numpy
+from truefuse.frontends.aten.meta import TORCH_DTYPES, dtype_of, real_pairs, to_numpy
 from truefuse.frontends.aten.walker import traced_value
 from truefuse.ir import SEED, DType, Source
+from truefuse.verify.compare import FLOORS
 from truefuse.verify.probes import data_inputs, symbols_of
-from truefuse.verify.reference import Conversion, Fault, Feed, Reference, Tap, Tensor, Trial
+from truefuse.verify.reference import Conversion, Fault, Feed, Reference, Tap, Tensor, Trial, try_run
+
+_CPU = torch.device("cpu")
+_PART = 16
+"""`first_samples` takes one in so many."""
 
 
 class TorchReference(Reference):
@@ -42,13 +52,15 @@ class TorchReference(Reference):
         self._runs = 0
         self._last: tuple[Feed, list[reference_boundary.Facts]] | None = None
         self._called: tuple[Engine, Feed, list[reference_boundary.Facts]] | None = None
+        self._begun: tuple[Feed, EagerRun] | None = None
 
     def run(self, inputs: Feed, *, precise: bool = False, tap: Tap | None = None) -> Sequence[Tensor]:
         self._runs += 1
         with isolated(self.imported.device, seed=self._runs):
-            arguments = self._arguments(inputs)
-            eager = self._eager(precise, tap)
-            arguments, results = eager(self.imported.boundary.argument_names, arguments)
+            begun, self._begun = self._begun, None
+            resumes = begun and begun[0] is inputs and not (precise or tap)
+            eager = begun[1] if begun and resumes else self._eager(inputs, precise, tap)
+            arguments, results = eager.finish()
             if not precise and not (tap and tap.forced):
                 self._last = inputs, reference_boundary.facts(self._arguments(inputs), arguments, results)
             return self._outputs(arguments, results, eager.owner)
@@ -56,11 +68,58 @@ class TorchReference(Reference):
     def results(self, inputs: Feed) -> list[Any]:
         """What the graph returns, as eager PyTorch lays it out."""
         with isolated(self.imported.device, seed=0):
-            return self._eager(False, None)(self.imported.boundary.argument_names, self._arguments(inputs))[1]
+            return self._eager(inputs).finish()[1]
+
+    @contextlib.contextmanager
+    def running_ahead(self, inputs: Feed) -> Iterator[None]:
+        if self.imported.device != _CPU or not can_run_ahead(self.module):
+            yield
+            return
+        with isolated(_CPU, seed=0):
+            ahead = Ahead(self._eager(inputs))
+        with ahead.running():
+            yield
+        self.seconds_ahead += ahead.seconds
+        self._begun = ahead.run and (inputs, ahead.run)
+
+    def first_samples(self, inputs: Feed) -> Sequence[Tensor] | None:
+        boundary = self.imported.boundary
+        sizes = {array.shape[0] if array.ndim else 0 for array in inputs.values()}
+        if len(sizes) != 1 or (batch := sizes.pop()) < 4 or any(x.kind != "tensor" for x in boundary.arguments):
+            return None
+        count = -(-batch // _PART)
+        if (module := reference_batch.for_fewer(self.module, boundary.argument_names, count)) is None:
+            return None
+        fewer = TorchReference(module, self.weights, self.imported, self.device)
+        return try_run(fewer, {name: array[:count] for name, array in inputs.items()}, precise=True)
+
+    def run_locally(self, inputs: Feed, tap: Tap, *, precise: bool = False) -> None:
+        with isolated(self.imported.device, seed=0), contextlib.suppress(Exception):
+            self._eager(inputs, precise, tap).run_locally()
+
+    def second_opinion(self) -> Reference | None:
+        return self._on_host if self._may_be_inexact() else None
+
+    def at_worst(self) -> Reference | None:
+        if not self._may_be_inexact():
+            return None
+        coarse = copy.copy(self)
+        coarse.floor = FLOORS[DType.F32]
+        return coarse
+
+    def _may_be_inexact(self) -> bool:
+        """Some GPU kernels have float32 constants, as hardswish has its 1/6, and no type is wider to show that."""
+        values = (value for node in self.imported.graph.walk() for value in node.outputs)
+        return self.imported.device != _CPU and any(value.dtype is DType.F64 for value in values)
+
+    @functools.cached_property
+    def _on_host(self) -> Reference:
+        imported = dataclasses.replace(self.imported, device=_CPU)
+        return _OnHost(copied(self.module, _CPU), self.weights, imported, _CPU)
 
     def conversions(self) -> Iterable[Conversion]:
         def trial(module: fx.GraphModule, weights: Mapping[str, Weight], imported: Imported, fixed: Feed) -> Trial:
-            reference = TorchReference(module, weights, imported, torch.device("cpu"))
+            reference = TorchReference(module, weights, imported, _CPU)
             return Trial(imported.graph, reference, imported.parameters, fixed)
 
         return reference_nodes.conversions(self.module, self.weights, self.options, trial)
@@ -142,11 +201,13 @@ class TorchReference(Reference):
             results = EngineCall(self.imported.boundary, engine)(*arguments)
             return arguments, results, reference_boundary.facts(before, arguments, results)
 
-    def _eager(self, precise: bool, tap: Tap | None) -> EagerRun:
+    def _eager(self, inputs: Feed, precise: bool = False, tap: Tap | None = None) -> EagerRun:
         weights = {
             name: x.tensor.detach().to(self._home(name, self.imported.device)) for name, x in self.weights.items()
         }
-        return EagerRun(self.module, weights, precise, tap, any(x.steps for x in self.imported.boundary.results))
+        boundary = self.imported.boundary
+        arguments = dict(zip(boundary.argument_names, self._arguments(inputs)))
+        return EagerRun(self.module, weights, arguments, precise, tap, any(x.steps for x in boundary.results))
 
     def _home(self, name: str, otherwise: torch.device) -> torch.device:
         traced = traced_value(self.nodes[name]) if name in self.nodes else None
@@ -160,8 +221,8 @@ class TorchReference(Reference):
             if argument.kind == "tensor":
                 array = inputs[argument.name]
                 order = self.imported.graph.layouts.get(argument.name, range(array.ndim))
-                home = "cpu" if argument.on_host else device or self._home(argument.name, self.imported.device)
-                value = from_numpy(array.transpose(order)).to(home).permute(np.argsort(order).tolist())
+                home = _CPU if argument.on_host else device or self._home(argument.name, self.imported.device)
+                value = laid_out(array, order, home)
                 value = torch.view_as_complex(value) if argument.is_complex else value
             elif argument.kind in ("size", "number"):
                 value = len(inputs[argument.name]) if argument.kind == "size" else inputs[argument.name].item()
@@ -181,3 +242,15 @@ class TorchReference(Reference):
             elif described.kind == "output":
                 outputs[described.index] = owner(result) if described.steps else result
         return [real_pairs(x) if isinstance(x, torch.Tensor) else x for x in outputs]
+
+
+class _OnHost(TorchReference):
+    """Judges values alone: strides and aliasing must be those of the model's own device."""
+
+    name = "eager PyTorch on the CPU"
+
+    def check_boundary(self, engine: Engine, inputs: Feed) -> Fault | None:
+        return None
+
+    def _home(self, name: str, otherwise: torch.device) -> torch.device:
+        return _CPU

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from truefuse.frontends.aten.meta import from_numpy
+from truefuse.dynamo.program import attribute, restore_names
+from truefuse.frontends.aten.meta import Meta, from_numpy
+from truefuse.frontends.aten.schema import bind
 from truefuse.frontends.aten.walker import traced_value
 from truefuse.verify.reference import Tap
 
@@ -49,17 +53,52 @@ def for_reading(array: np.ndarray) -> torch.Tensor:
     return from_numpy(array)
 
 
+def laid_out(array: np.ndarray, order: Sequence[int], device: torch.device) -> torch.Tensor:
+    """A copy whose axes lie in this `order`, from the outermost."""
+    return from_numpy(array.transpose(order)).to(device).permute(np.argsort(order).tolist())
+
+
 def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def is_random(node: fx.Node) -> bool:
+    op = node.target
+    if not (isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags):
+        return False
+    bound = bind(op, node.args, node.kwargs)
+    return all(bound.get(name) != 0 for name in ("train", "training", "dropout_p"))
+
+
+def copied(module: fx.GraphModule, device: torch.device | None = None) -> fx.GraphModule:
+    """The module with a graph of its own. With `device`, the tensors that it holds and makes are there."""
+
+    def moved(x: Any) -> Any:
+        if device is None:
+            return x
+        if isinstance(x, fx.GraphModule):
+            return copied(x, device)
+        return x.to(device) if isinstance(x, torch.Tensor) else device if isinstance(x, torch.device) else x
+
+    graph = copy.deepcopy(module.graph)
+    restore_names(graph, module.graph)
+    for node in graph.nodes:
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)
+    held = {x.target: moved(attribute(module, x.target)) for x in graph.find_nodes(op="get_attr")}
+    return fx.GraphModule(held, graph)
+
+
 class EagerRun:
-    """One run. With `track_owners`, `owner` can afterwards tell which tensor a result is a view of."""
+    """One run. With `track_owners`, `owner` can afterwards tell which tensor a result is a view of.
+
+    Each item that is taken from `steps` runs a node, and `finish` runs those that are left.
+    """
 
     def __init__(
         self,
         module: fx.GraphModule,
         weights: Mapping[str, torch.Tensor],
+        arguments: Mapping[str, Any],
         precise: bool,
         tap: Tap | None,
         track_owners: bool,
@@ -67,17 +106,41 @@ class EagerRun:
         self.module, self.weights, self.precise, self.tap = module, weights, precise, tap
         self.owners: dict[int, tuple[Any, ...]] | None = {} if track_owners else None
         self.read_only = {storage_of(tensor) for tensor in weights.values()} if tap else set()
+        self._given = {name: self._widened(x) for name, x in arguments.items()}
+        self._values: dict[fx.Node, Any] = {}
+        self.steps = self._steps(list(module.graph.nodes))
 
-    def __call__(self, names: Sequence[str], arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def finish(self) -> tuple[list[Any], list[Any]]:
         """The arguments as the graph leaves them, and the leaves of its result."""
-        given = dict(zip(names, map(self._widened, arguments)))
-        env: dict[fx.Node, Any] = {}
-        last_use = {operand: node for node in self.module.graph.nodes for operand in node.all_input_nodes}
-        for node in self.module.graph.nodes:
+        for _ in self.steps:
+            pass
+        results = fx.node.map_arg(self.module.graph.output_node().args[0], self._values.__getitem__)
+        return list(self._given.values()), pytree.tree_leaves(results)
+
+    def run_locally(self) -> None:
+        """Runs only what leads to the watched tensors from the forced ones."""
+        assert self.tap is not None
+        nodes = list(self.module.graph.nodes)
+        needed = {node for node in nodes if node.name in self.tap.watched}
+        for node in reversed(nodes):
+            for operand in node.all_input_nodes if node in needed else ():
+                if operand.op != "call_function" or operand.name not in self.tap.forced:
+                    needed.add(operand)
+                elif operand not in needed and operand not in self._values:
+                    traced = Meta.of(traced_value(operand))
+                    forced = laid_out(self.tap.forced[operand.name], traced.order, traced.device)
+                    self._values[operand] = self._widened(forced)
+        for _ in self._steps([node for node in nodes if node in needed]):
+            pass
+
+    def _steps(self, nodes: Sequence[fx.Node]) -> Iterator[None]:
+        given, env = self._given, self._values
+        last_use = {operand: node for node in nodes for operand in node.all_input_nodes}
+        for node in nodes:
             if node.op == "placeholder":
                 env[node] = given[node.name] if node.name in given else self.weights[node.name]
             elif node.op == "get_attr":
-                env[node] = operator.attrgetter(str(node.target))(self.module)
+                env[node] = attribute(self.module, node.target)
                 if isinstance(env[node], torch.Tensor):
                     self.read_only.add(storage_of(env[node]))
             elif node.op == "call_function":
@@ -85,8 +148,7 @@ class EagerRun:
                 for operand in node.all_input_nodes:
                     if last_use[operand] is node:
                         del env[operand]
-        results = fx.node.map_arg(self.module.graph.output_node().args[0], env.__getitem__)
-        return list(given.values()), pytree.tree_leaves(results)
+                yield
 
     def owner(self, view: torch.Tensor) -> torch.Tensor:
         assert self.owners is not None

@@ -7,6 +7,7 @@ zero nor a mask's huge ones decide the outcome. The arithmetic suits NumPy array
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,10 @@ CONTRACTIONS = frozenset({Op.MATMUL, Op.CONV, Op.ATTENTION})
 # Below these sizes a type has lost digits, or a device may flush to zero.
 _SMALLEST = {DType.F64: 1e-290, DType.F32: 1e-30, DType.F16: 2.0**-14, DType.BF16: 1e-30}
 _SAMPLE = 4096
+_BLOCK = 1 << 16
+"""NumPy arrays are judged so many elements at a time, which keeps the steps between in the cache."""
+_LOOSE = 0.25
+"""An allowed relative error above this, or a fifth of it on average, says little."""
 _HOST = Reference()
 
 
@@ -40,15 +45,20 @@ class Tolerance:
     floor: float
     fixed: tuple[float, float] | None = None
     lenient: bool = False
+    multiple: float = MULTIPLE
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`problem` is empty if the tensors agree. `loose` says that the source errs too much for that to mean a lot."""
+    """`problem` is empty if the tensors agree. `loose` says that the source errs too much for that to mean a lot.
+
+    `gross` says that they differ so much that a run in wider floats could at best make the verdict loose.
+    """
 
     measurement: Measurement
     problem: str = ""
     loose: bool = False
+    gross: bool = False
 
 
 def node_floor(node: Node, tf32: bool) -> float:
@@ -69,6 +79,10 @@ def floors_along(graph: Graph, tf32: bool, exact: frozenset[Value] = frozenset()
         inherited = (floors[x] for x in node.inputs if x.dtype.is_float and x not in exact)
         floors.update(dict.fromkeys(node.outputs, max(node_floor(node, tf32), max(inherited, default=0.0))))
     return floors
+
+
+def identical(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:
+    return all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in zip(first, second))
 
 
 def compare(
@@ -111,41 +125,43 @@ class _Judge:
         error = np.where(self.arrays.numpy(wrong), np.maximum(abs(a - b), 1), 0)
         measurement = Measurement(self.name, float(error.max()), 0, float(np.sqrt(np.mean(b * b))))
         wrong = error > (0 if slack is None else self.arrays.numpy(slack))
-        return Verdict(measurement, self._describe(wrong, error, got, want) if wrong.any() else "")
+        return (
+            Verdict(measurement, self._describe(wrong, error, got, want), gross=True)
+            if wrong.any()
+            else Verdict(measurement)
+        )
 
     def floats(self, dtype: DType, got: Any, want: Any, precise: Any, slack: Any) -> Verdict:
-        if not all(math.isfinite(float(abs(x).max())) for x in (got, want, precise) if x is not None):
+        if not all(math.isfinite(float(x.max()) - float(x.min())) for x in (got, want, precise) if x is not None):
             if problem := self._special_values(got, want, precise, slack):
                 return Verdict(Measurement(self.name, 0, 0, 0), problem)
             usable = _finite(got) & _finite(want) & (True if precise is None else _finite(precise))
             got, want, precise = (None if x is None else _zero_outside(usable, x) for x in (got, want, precise))
         truth = want if precise is None else precise
-        error, size = abs(got - truth), abs(truth)
-        scale = self._typical(size) + _SMALLEST[dtype]
+        scale = self._typical(truth) + _SMALLEST[dtype]
         if self.tolerance.fixed:
             rtol, atol = self.tolerance.fixed
-            allowed = atol + rtol * size
+            error, allowed = abs(got - truth), atol + rtol * abs(truth)
             at = int(error.argmax())
             measurement = Measurement(self.name, float(error[at]), float(allowed[at]), scale)
             wrong = error > allowed
             return Verdict(measurement, self._describe(wrong, error, got, want) if wrong.any() else "")
-        unit = size + scale
-        relative = (error if slack is None else (error - slack).clip(0, None)) / unit
         most = mean = max(self.tolerance.floor or FLOORS[dtype], self.arrays.floor)
         mean, source_error = mean / 2, None
         if precise is not None:
-            own = abs(want - precise)
-            source_error, own = float(own.max()), own / unit
-            most, mean = most + MULTIPLE * float(own.max()), mean + MULTIPLE * _rms(own)
-        at = int(relative.argmax())
-        extra = 0.0 if slack is None else float(slack[at])
-        measurement = Measurement(self.name, float(error[at]), most * float(unit[at]) + extra, scale, source_error)
-        if float(relative[at]) > most:
-            return Verdict(measurement, self._describe(relative > most, relative, got, want, measurement.allowed))
+            source_error, (own, _, own_spread) = float(abs(want - precise).max()), _survey(want, precise, scale, None)
+            most, mean = most + self.tolerance.multiple * own, mean + self.tolerance.multiple * own_spread
+        worst, at, spread = _survey(got, truth, scale, slack)
+        allowed = most * (abs(float(truth[at])) + scale) + (0.0 if slack is None else float(slack[at]))
+        measurement = Measurement(self.name, float(abs(got[at] - truth[at])), allowed, scale, source_error)
+        if worst > most:
+            relative = _relative(got, truth, scale, slack)
+            problem = self._describe(relative > most, relative, got, want, allowed)
+            return Verdict(measurement, problem, gross=worst > 2 * _LOOSE)
         # A few elements say nothing about the spread.
-        if len(got) >= 64 and (spread := _rms(relative)) > mean:
+        if len(got) >= 64 and spread > mean:
             return Verdict(measurement, f"its elements are off by {spread:.2%} on average, where {mean:.2%} is allowed")
-        return Verdict(measurement, loose=most > 0.25 or mean > 0.05)
+        return Verdict(measurement, loose=most > _LOOSE or mean > _LOOSE / 5)
 
     def _special_values(self, got: Any, want: Any, precise: Any, slack: Any) -> str:
         wrong = ~_finite(got) & _finite(want)
@@ -157,12 +173,12 @@ class _Judge:
             wrong = wrong | (differs if slack is None else differs & _finite(slack))
         return self._describe(wrong, wrong * 1, got, want) if wrong.any() else ""
 
-    def _typical(self, size: Any) -> float:
+    def _typical(self, x: Any) -> float:
         # An odd stride keeps the sample from following one channel.
-        sample = self.arrays.numpy(size[:: len(size) // _SAMPLE | 1]).astype(np.float64)
+        sample = abs(self.arrays.numpy(x[:: len(x) // _SAMPLE | 1]).astype(np.float64))
         sample = sample[sample > 0]
         if not sample.size:
-            return float(size.max())
+            return float(abs(x).max())
         return float(min(np.sqrt(np.mean(sample * sample)), 32 * np.quantile(sample, 0.25)))
 
     def _describe(self, wrong: Any, badness: Any, got: Any, want: Any, allowed: float | None = None) -> str:
@@ -189,5 +205,19 @@ def _zero_outside(mask: Any, x: Any) -> Any:
     return copy
 
 
-def _rms(x: Any) -> float:
-    return math.sqrt(float((x * x).mean()))
+def _relative(x: Any, truth: Any, scale: float, slack: Any) -> Any:
+    error = abs(x - truth)
+    return (error if slack is None else (error - slack).clip(0, None)) / (abs(truth) + scale)
+
+
+def _survey(x: Any, truth: Any, scale: float, slack: Any) -> tuple[float, int, float]:
+    """The largest relative error, its position, and the root mean square of them all."""
+    step = _BLOCK if isinstance(x, np.ndarray) else len(x)
+    peaks, squares = [], 0.0
+    for start in range(0, len(x), step):
+        part = slice(start, start + step)
+        relative = _relative(x[part], truth[part], scale, None if slack is None else slack[part])
+        at = int(relative.argmax())
+        peaks.append((float(relative[at]), start + at))
+        squares += float((relative * relative).sum())
+    return *peaks[np.argmax([peak for peak, _ in peaks])], math.sqrt(squares / len(x))

@@ -21,6 +21,7 @@ from truefuse.verify.compare import Tolerance, compare, floors_along
 from truefuse.verify.probes import Probe, revealing_probes, symbols_of
 from truefuse.verify.reference import Conversion, Fault, Reference, Trial, try_run
 from truefuse.verify.results import Verification
+from truefuse.verify.subject import products
 
 _log = logging.getLogger(__name__)
 
@@ -78,10 +79,8 @@ def _check_each(conversions: Iterable[Conversion], unchecked: list[int], passed:
 
 
 def _work(node: Node) -> int:
-    depth = node.inputs[0].shape[-1] if node.op is Op.MATMUL else 0
-    depth = sym.product(node.inputs[1].shape[1:]) if node.op is Op.CONV else depth
-    depth = 4 * node.inputs[1].shape[-2] if node.op is Op.ATTENTION else depth
-    return sum(sym.hint(value.size) for value in node.outputs) * (1 + sym.hint(depth) // 64)
+    depth = products(node) * (2 if node.op is Op.ATTENTION else 1)
+    return sum(sym.hint(value.size) for value in node.outputs) * (1 + depth // 64)
 
 
 def _check(conversion: Conversion, trial: Trial, count: int) -> tuple[bool, Fault | None]:

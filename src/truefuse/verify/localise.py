@@ -17,7 +17,7 @@ from truefuse.engine.plan import Launch
 from truefuse.ir import SEED, DType, Graph, Node, Op, Source, Value, scalar
 from truefuse.verify import draws
 from truefuse.verify.bounds import Bounded, Recomputer, cone
-from truefuse.verify.compare import CONTRACTIONS, Tolerance, Verdict, compare, floors_along, node_floor
+from truefuse.verify.compare import CONTRACTIONS, Tolerance, Verdict, compare, floors_along, identical, node_floor
 from truefuse.verify.probes import Probe, symbols_of
 from truefuse.verify.reference import Fault, Feed, Reference, Tap, Tensor, try_run
 from truefuse.verify.subject import FIXED_SEED, Recording, Stretch, Subject, labelled_values
@@ -105,10 +105,7 @@ class Localiser:
         for position, want in enumerate(outputs):
             if want is not None:
                 observe(position, want)
-        precise: dict[str | int, Tensor] = {}
-        if differing:
-            tap = Tap([key for key in differing if isinstance(key, str)], precise.__setitem__, self._forced)
-            precise.update(enumerate(try_run(reference, self.probe.inputs, precise=True, tap=tap) or ()))
+        precise = self._precise({key: want for key, (want, _) in differing.items() if reference.dtype(want).is_float})
         doubts = []
         for key, array in got.items():
             if key in self._drawn or _value(graph, self.subject.labelled, key) in random:
@@ -118,6 +115,23 @@ class Localiser:
                 if verdict.problem or verdict.loose:
                     doubts.append(self._doubt(key, array, differing[key], precise.get(key)))
         return doubts
+
+    def _precise(self, wants: Mapping[str | int, Tensor]) -> dict[str | int, Tensor]:
+        """What the source gives in wider floats for these tensors of its own."""
+        reference, inputs, found = self.reference, self.probe.inputs, dict[str | int, Tensor]()
+        tap = Tap([key for key in wants if isinstance(key, str)], found.__setitem__, self._forced)
+        if not wants:
+            return found
+        if len(tap.watched) == len(wants):
+            reference.run_locally(inputs, tap)
+            again = ((found.pop(key, None), want) for key, want in wants.items())
+            if all(a is not None and identical([reference.numpy(a)], [reference.numpy(b)]) for a, b in again):
+                reference.run_locally(inputs, tap, precise=True)
+                if len(found) == len(wants):
+                    return found
+            found.clear()
+        found.update(enumerate(try_run(reference, inputs, precise=True, tap=tap) or ()))
+        return found
 
     def _doubt(self, key: str | int, got: np.ndarray, found: tuple[Tensor, Verdict] | None, precise: Tensor) -> _Doubt:
         want, better = (None if x is None else self.reference.numpy(x) for x in (found and found[0], precise))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -42,6 +43,8 @@ class Reference:
     name = "the source model"
     floor = 0.0
     """The relative error that this implementation may have in any float type."""
+    seconds_ahead = 0.0
+    """How long the model has run within `running_ahead`."""
 
     def run(self, inputs: Feed, *, precise: bool = False, tap: Tap | None = None) -> Sequence[Tensor]:
         """The outputs, in the order of the imported graph's. Changes neither `inputs` nor the model.
@@ -51,8 +54,26 @@ class Reference:
         """
         raise NotImplementedError
 
+    def running_ahead(self, inputs: Feed) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile does on idle cores what it can of the next plain `run` on `inputs`."""
+        return contextlib.nullcontext()
+
+    def first_samples(self, inputs: Feed) -> Sequence[Tensor] | None:
+        """The start of each output of a `precise` run, if the model can be run on a small part of a batch."""
+        return None
+
+    def run_locally(self, inputs: Feed, tap: Tap, *, precise: bool = False) -> None:
+        """Runs just the nodes between the forced tensors and the watched ones, if the framework can.
+
+        What other nodes write to shared memory is lost, so the results count only where a whole run bears them out.
+        """
+
     def second_opinion(self) -> Reference | None:
         """Another implementation of the same model, which is consulted when this one disagrees with an engine."""
+        return None
+
+    def at_worst(self) -> Reference | None:
+        """This one with a higher `floor`, if a second opinion may overrule it that far and no further."""
         return None
 
     def conversions(self) -> Iterable[Conversion]:

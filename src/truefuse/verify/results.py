@@ -79,6 +79,9 @@ class Verification:
     attempts: list[Attempt] = field(default_factory=list)
     trace: list[Measurement] = field(default_factory=list)
     seconds: float = 0.0
+    """How long the build did nothing but check."""
+    seconds_ahead: float = 0.0
+    """How long the source also ran beside the compiler, at a low priority."""
 
     @property
     def max_error(self) -> float:
@@ -87,7 +90,10 @@ class Verification:
     def __str__(self) -> str:
         if not self.passed:
             return f"not verified: {self.skipped}"
-        lines = [f"verified against {self.reference} in {self.seconds:.1f} s, with {self.conversions} conversions"]
+        took = f"{self.seconds:.1f} s" + f" and {self.seconds_ahead:.1f} s beside the compiler" * (
+            self.seconds_ahead > 0
+        )
+        lines = [f"verified against {self.reference} in {took}, with {self.conversions} conversions"]
         if self.unchecked_conversions:
             lines.append(f"  checked only as part of the whole: {', '.join(self.unchecked_conversions)}")
         for attempt in self.attempts:

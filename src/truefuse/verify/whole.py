@@ -10,15 +10,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from truefuse.errors import InputError
-from truefuse.ir import Op, Value
+from truefuse.ir import DType, Graph, Op, Value, scalar, sym
 from truefuse.ir.interpreter import failure_message
 from truefuse.verify import draws
-from truefuse.verify.compare import Tolerance, Verdict, compare, floors_along
+from truefuse.verify.compare import MULTIPLE, Tolerance, Verdict, compare, floors_along, identical
 from truefuse.verify.localise import Localiser, engine_draws
 from truefuse.verify.probes import Probe, whole_model_probes
 from truefuse.verify.reference import Fault, Feed, Reference, Tap, Tensor, try_run
 from truefuse.verify.results import Attempt, Verification, Verify
-from truefuse.verify.subject import FIXED_SEED, Subject, record
+from truefuse.verify.subject import FIXED_SEED, Subject, products, record
 from truefuse.verify.trace import Trace
 
 # These count operations and not seconds, so that what is checked does not depend on the machine's load.
@@ -74,6 +74,15 @@ def is_costly(subject: Subject, times: float = 1) -> bool:
     return subject.flops * times > _COSTLY[subject.engine.target.kind]
 
 
+def is_worth_running_ahead(graph: Graph, device: str) -> bool:
+    """Whether its engine is likely to be costly, so that the source's first run is a long one, and takes no trace.
+
+    On a GPU the run is short, and would disturb the tuner.
+    """
+    flops = sum(2 * products(node) * sym.hint(value.size) for node in graph.walk() for value in node.outputs)
+    return device == "cpu" and flops > _COSTLY[device]
+
+
 class _Checker:
     def __init__(self, subject: Subject, settings: Verify, trace: Trace | None) -> None:
         self.subject, self.trace = subject, trace
@@ -103,12 +112,14 @@ class _Checker:
         try:
             fault = self._check(reference, probe, got, attempt)
         except _Refused:
-            if (other := reference.second_opinion()) is None:
+            if reference.at_worst() or (other := reference.second_opinion()) is None:
                 raise
             attempt.note = f"{reference.name} cannot run it, so it was compared with {other.name}"
             return self._check(other, probe, got, attempt)
         if fault and fault.stage in ("converter", "tolerance") and (other := reference.second_opinion()) is not None:
             try:
+                if (coarse := reference.at_worst()) and (beyond := self._check(coarse, probe, got, attempt)):
+                    return beyond
                 if self._check(other, probe, got, attempt) is None:
                     attempt.note = f"{reference.name} disagrees at {fault.source}, but {other.name} agrees"
                     return None
@@ -146,16 +157,7 @@ class _Checker:
         if not random.isdisjoint(graph.outputs):
             attempt.note = "the values of random outputs were not compared"
 
-        def judge(position: int, precise: Sequence[Tensor] | None) -> Verdict:
-            tolerance = Tolerance(self.floors[graph.outputs[position]], self.fixed, probe.generated)
-            better = None if precise is None else precise[position]
-            name = graph.output_names[position]
-            return compare(name, got[position], want[position], tolerance, precise=better, arrays=reference)
-
-        verdicts = {position: judge(position, None) for position in judged}
-        failed = [position for position, verdict in verdicts.items() if verdict.problem]
-        if failed and not self.fixed and (precise := try_run(reference, probe.inputs, precise=True, tap=tap)):
-            verdicts.update((position, judge(position, precise)) for position in failed)
+        verdicts = self._verdicts(reference, probe, {i: (got[i], want[i]) for i in judged}, tap)
         attempt.outputs = [verdict.measurement for verdict in verdicts.values()]
         doubtful = {graph.outputs[i]: verdict for i, verdict in verdicts.items() if verdict.problem or verdict.loose}
         if doubtful and (fault := self._look_inside(reference, probe, got, doubtful, attempt)):
@@ -164,6 +166,33 @@ class _Checker:
             return None
         self.boundaries.append(attempt.shapes)
         return reference.check_boundary(self.subject.engine, probe.inputs)
+
+    def _verdicts(
+        self, reference: Reference, probe: Probe, pairs: dict[int, tuple[np.ndarray, Tensor]], tap: Tap | None
+    ) -> dict[int, Verdict]:
+        """Judges the engine's outputs by the source's. Above the floor it measures what the source errs."""
+        graph = self.subject.graph
+
+        def judge(position: int, precise: Tensor = None, multiple: float = MULTIPLE) -> Verdict:
+            tolerance = Tolerance(self.floors[graph.outputs[position]], self.fixed, probe.generated, multiple)
+            return compare(graph.output_names[position], *pairs[position], tolerance, precise=precise, arrays=reference)
+
+        verdicts = {position: judge(position) for position in pairs}
+        failed = [position for position, verdict in verdicts.items() if verdict.problem]
+        if not failed or self.fixed:
+            return verdicts
+        if is_costly(self.subject):
+            if any(verdicts[position].gross for position in failed):
+                return verdicts  # level 3 follows in any case
+            if start := reference.first_samples(probe.inputs):
+                # The other samples lie no further from the precise run than the source's whole error, and that is at
+                # least its error on these. So what passes with one multiple less would pass the full test.
+                early = {i: judge(i, _spliced(reference, start[i], pairs[i][1]), MULTIPLE - 1) for i in failed}
+                if not any(verdict.problem or verdict.loose for verdict in early.values()):
+                    return verdicts | early
+        if precise := try_run(reference, probe.inputs, precise=True, tap=tap):
+            verdicts.update((position, judge(position, precise[position])) for position in failed)
+        return verdicts
 
     def _look_inside(
         self,
@@ -187,9 +216,9 @@ class _Checker:
             return Fault("engine", f"{problem}, and the search for the first wrong node ended in {error!r}")
         if wrong:
             # Unless kernels race by design, as atomic sums do, a run gives the bits that it gives kernel by kernel.
-            if not _identical(got, recording.outputs):
+            if not identical(got, recording.outputs):
                 again = record(self.subject, probe.inputs, lambda value: False)
-                if _identical(again.outputs, recording.outputs):
+                if identical(again.outputs, recording.outputs):
                     problem += ", although the kernels are right when run one at a time"
                     return Fault("launch order", problem, value.node.source)
             if self.fixed:
@@ -203,5 +232,8 @@ class _Checker:
         return None
 
 
-def _identical(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:
-    return all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in zip(first, second))
+def _spliced(reference: Reference, start: Tensor, whole: Tensor) -> np.ndarray:
+    """`whole` in float64, with `start` in the place of its first samples."""
+    spliced = scalar.cast(reference.numpy(whole), DType.F64).copy()
+    spliced[tuple(map(slice, start.shape))] = reference.numpy(start)
+    return spliced
