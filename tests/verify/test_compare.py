@@ -50,11 +50,20 @@ def test_agreeing_with_a_source_that_is_lost_proves_little():
     assert compare("y", normal(0), normal(1), FLOAT32, precise=normal(2)).loose
 
 
-def test_one_wrong_element_is_found_and_located():
-    want = normal(0, 60000).reshape(20, 3000)
+@pytest.mark.parametrize("row", [0, 27, 59])
+def test_one_wrong_element_is_found_and_located(row):
+    want = normal(0, 180000).reshape(60, 3000)
     got = want.copy()
-    got[7, 123] += 0.01
-    assert problem(got, want).startswith("1 of 60000 elements differ; at [7, 123]")
+    got[row, 2999] += 0.01
+    assert problem(got, want).startswith(f"1 of 180000 elements differ; at [{row}, 2999]")
+    assert compare("y", got, want, FLOAT32).measurement.error == pytest.approx(0.01, rel=1e-3)
+
+
+def test_small_errors_count_when_they_are_everywhere():
+    want = np.ones(180000, np.float32)
+    off = np.float32(1 + 1.8 * FLOAT32.floor)
+    assert not problem(np.where(np.arange(180000) < 40000, off, want), want)
+    assert "on average" in problem(np.where(np.arange(180000) < 90000, off, want), want)
 
 
 @pytest.mark.parametrize("masked", [-1e9, np.finfo(np.float32).min, -np.inf])

@@ -58,8 +58,10 @@ class TorchReference(Reference):
         self._runs += 1
         with isolated(self.imported.device, seed=self._runs):
             begun, self._begun = self._begun, None
-            resumes = begun and begun[0] is inputs and not (precise or tap)
-            eager = begun[1] if begun and resumes else self._eager(inputs, precise, tap)
+            if begun and begun[0] is inputs and not (precise or tap):
+                eager = begun[1]
+            else:
+                eager = self._eager(inputs, precise, tap)
             arguments, results = eager.finish()
             if not precise and not (tap and tap.forced):
                 self._last = inputs, reference_boundary.facts(self._arguments(inputs), arguments, results)
@@ -80,7 +82,7 @@ class TorchReference(Reference):
         with ahead.running():
             yield
         self.seconds_ahead += ahead.seconds
-        self._begun = ahead.run and (inputs, ahead.run)
+        self._begun = (inputs, ahead.run) if ahead.run else None
 
     def first_samples(self, inputs: Feed) -> Sequence[Tensor] | None:
         boundary = self.imported.boundary

@@ -42,6 +42,7 @@ def for_fewer(module: fx.GraphModule, arguments: Collection[str], count: int) ->
             if getattr(node.target, "_opname", None) in _RESHAPES:
                 node.update_arg(1, [count, *node.args[1][1:]])
             batched.add(node)
+    fewer.recompile()
     return fewer
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ FIXED_SEED = 0x5EED
 """What random operators are seeded with, so that the interpreter can draw the same numbers."""
 
 _TRIPS_KEPT = 3
+_SLAB = 1 << 16
+"""About how many elements fit in the cache while they are transposed."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,20 @@ class Recording:
     """Each launch's kernel, and how long the host waited for it."""
 
 
+def row_major(array: np.ndarray, order: Sequence[int]) -> np.ndarray:
+    """A large `array` whose axes lie in this `order`, with its last axis innermost. Slabs are four times as fast."""
+    if array.size <= _SLAB or order[-1] == array.ndim - 1:
+        return array
+    result = np.empty(array.shape, array.dtype)
+    source, target = array.transpose(order), result.transpose(order)
+    axis = next(axis for axis in range(array.ndim) if math.prod(source.shape[axis + 1 :]) <= _SLAB)
+    step = _SLAB // math.prod(source.shape[axis + 1 :])
+    for outer in np.ndindex(source.shape[:axis]):
+        for start in range(0, source.shape[axis], step):
+            target[outer][start : start + step] = source[outer][start : start + step]
+    return result
+
+
 def record(subject: Subject, inputs: Feed, wanted: Callable[[Value], bool] = lambda value: True) -> Recording:
     engine, stretches, trips = subject.engine, list[Stretch](), Counter[Segment]()
     seconds, resumed = list[tuple[str, float]](), time.perf_counter()
@@ -189,7 +206,9 @@ def record(subject: Subject, inputs: Feed, wanted: Callable[[Value], bool] = lam
             if value is not None and (writes or value not in stretch.arrays) and wanted(value):
                 data = engine.executor.runtime.download(address, size, 0) if size else np.empty(0, np.uint8)
                 shape = [sym.evaluate(value.shape[axis], symbols) for axis in buffer.order]
-                stretch.arrays[value] = data.view(buffer.dtype.numpy).reshape(shape).transpose(np.argsort(buffer.order))
+                array = data.view(buffer.dtype.numpy).reshape(shape).transpose(np.argsort(buffer.order))
+                # The source's tensors are row-major as a rule. A GPU reorders them itself, and far faster.
+                stretch.arrays[value] = row_major(array, buffer.order) if engine.target.kind == "cpu" else array
 
     outputs = engine.step(inputs, after, seed=FIXED_SEED)
     tensors: dict[str, np.ndarray] = {}
