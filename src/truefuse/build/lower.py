@@ -15,6 +15,7 @@ from truefuse.engine import plan as p
 from truefuse.engine.cpu import CACHE_LINE
 from truefuse.ir import Graph, Node, Op, Value, interpret, sym, validate
 from truefuse.ir.interpreter import failure_message
+from truefuse.passes.counting import trip_count
 from truefuse.passes.pipeline import optimize
 from truefuse.schedule.body import deep_recursion
 from truefuse.schedule.constants import known_values
@@ -186,7 +187,7 @@ def _host_step(node: Node, reads: tuple[int, ...], programs: Sequence[p.Program]
     )
     if node.op is Op.IF:
         return p.Branch(reads, specs, programs[0], programs[1])
-    return p.Loop(reads, specs, programs[0], node["carried"])
+    return p.Loop(reads, specs, programs[0], node["carried"], trip_count(node))
 
 
 def _specs(graph: Graph, names: Sequence[str], values: Sequence[Value]) -> tuple[p.TensorSpec, ...]:

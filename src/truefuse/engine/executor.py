@@ -12,7 +12,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from truefuse.engine.plan import Assume, Branch, Loop, Plan, Program, ReadSize, Segment, Step, TensorSpec
+from truefuse.engine.plan import ALIGNMENT, Assume, Branch, Loop, Plan, Program, ReadSize, Segment, Step, TensorSpec
+from truefuse.engine.repetition import repeated, steady_body
 from truefuse.engine.runtime import BoundSegment, Runtime
 from truefuse.engine.shapes import Dense, Shapes, evaluate, solve
 from truefuse.errors import InputError
@@ -27,6 +28,7 @@ Drive = Callable[[Segment, BoundSegment, tuple[int, ...], Mapping[Var, int]], No
 
 CACHED_SHAPES = 128
 """How many sets of input shapes, and how many bound segments, an executor keeps."""
+_MOST_TRIPS, _MOST_ROW_BYTES = 128, 32 << 20
 
 
 class Direct(NamedTuple):
@@ -82,10 +84,18 @@ class _Device:
         def bind(segment: Segment, sizes: tuple[int, ...]) -> BoundSegment:
             return runtime.bind(segment, dict(zip(needs[segment], sizes)))
 
-        self._bind = bind
+        @functools.lru_cache(CACHED_SHAPES)
+        def bind_trips(loop: Loop, trips: int, sizes: tuple[tuple[Var, int], ...]) -> BoundSegment:
+            return runtime.bind(repeated(loop, trips), dict(sizes))
+
+        self._bind, self._bind_trips = bind, bind_trips
 
     def bind(self, segment: Segment, symbols: Mapping[Var, int]) -> BoundSegment:
         return self._bind(segment, tuple([symbols[var] for var in self.needs[segment]]))
+
+    def bind_trips(self, loop: Loop, trips: int, symbols: Mapping[Var, int]) -> BoundSegment:
+        (segment,) = loop.body.segments()
+        return self._bind_trips(loop, trips, tuple([(var, symbols[var]) for var in self.needs[segment]]))
 
     def raise_failure(self, earlier: bool = False) -> None:
         if self.plan.checks and (status := self.runtime.take_status()):
@@ -156,7 +166,7 @@ class _Walk:
 
         def make(register: int, spec: TensorSpec) -> _Register:
             if allocate is None or register not in positions:
-                return self._scratch(Dense.at(spec, symbols))
+                return self.scratch(Dense.at(spec, symbols))
             dense = Dense.at(program.outputs[positions[register]], symbols)
             return _Register(*allocate(positions[register], dense), dense.shape)
 
@@ -191,7 +201,7 @@ class _Walk:
         if self.drive or not self.device.queues:
             self.device.raise_failure()
 
-    def _scratch(self, dense: Dense) -> _Register:
+    def scratch(self, dense: Dense) -> _Register:
         memory = self.runtime.allocate(max(dense.nbytes, 1), self.stream)
         return _Register(memory, memory.pointer, dense.shape)
 
@@ -208,40 +218,46 @@ class _Walk:
 
     def _loop(self, step: Loop, reads: list[_Register], symbols: Mapping[Var, int]) -> list[_Register]:
         proceed, carried, captured = reads[0], reads[1 : 1 + step.carried], reads[1 + step.carried :]
-        trips, again = [], None
+        is_steady = not self.drive and steady_body(step) is not None
+        if is_steady and (count := int(sym.evaluate(step.trips, symbols))) > 0:
+            return self._counted(step, count, carried, captured, symbols)
+        trips, stride = [], None
         while self._read(proceed):
-            # Only a body that runs is sure to have valid sizes.
-            again = again or self._steady(step, reads[1:], symbols)
-            again = again or functools.partial(self._enter, step.body, outer=symbols)
-            proceed, *results = again(carried + captured)
-            carried = results[: step.carried]
-            trips.append(results[step.carried :])
+            if is_steady:
+                # Only a body that runs is sure to have valid sizes.
+                stride = stride or _Stride(self, step, reads[1:], symbols)
+                rows = [self.scratch(dense) for dense in stride.rows]
+                proceed, *carried = stride.take(1, carried + captured, [row.pointer for row in rows])
+            else:
+                proceed, *results = self._enter(step.body, carried + captured, symbols)
+                carried, rows = results[: step.carried], results[step.carried :]
+            trips.append(rows)
         stacks = step.outputs[step.carried :]
         return carried + [self._stack(spec, [trip[i] for trip in trips], symbols) for i, spec in enumerate(stacks)]
 
-    def _steady(
-        self, step: Loop, inputs: Sequence[_Register], outer: Mapping[Var, int]
-    ) -> Callable[[Sequence[_Register]], list[_Register]] | None:
-        """A trip with its sizes worked out once, if the body is one segment that keeps the carried shapes."""
-        body, symbols, segment = step.body, dict(outer), step.body.steps[0]
-        if self.drive or len(body.steps) > 1 or not isinstance(segment, Segment):
-            return None
-        kept = slice(1, 1 + step.carried)
-        if [spec.shape for spec in body.outputs[kept]] != [spec.shape for spec in body.inputs[: step.carried]]:
-            return None
-        bind_symbols([spec.shape for spec in body.inputs], [tensor.shape for tensor in inputs], symbols)
-        outputs = [Dense.at(spec, symbols) for spec in body.outputs]
-        bound, order = self.device.bind(segment, symbols), sorted(range(len(outputs)), key=body.results.__getitem__)
-        # Two sets of carried values take turns, and only the rows need fresh memory.
-        turns = itertools.cycle([[self._scratch(dense) for dense in outputs[: kept.stop]] for _ in range(2)])
-
-        def trip(inputs: Sequence[_Register]) -> list[_Register]:
-            results = next(turns) + [self._scratch(dense) for dense in outputs[kept.stop :]]
-            tensors = [inputs[i] for i in segment.reads] + [results[i] for i in order]
-            bound(tuple([tensor.pointer for tensor in tensors]), self.stream)
-            return results
-
-        return trip
+    def _counted(
+        self, step: Loop, count: int, carried: list[_Register], captured: list[_Register], symbols: Mapping[Var, int]
+    ) -> list[_Register]:
+        """Trips go in powers of two, and their rows by way of one buffer, so that a few graphs serve every count."""
+        stride, done = _Stride(self, step, carried + captured, symbols), 0
+        stacks = [
+            self.scratch(Dense.of(spec, (count, *row.shape)))
+            for spec, row in zip(step.outputs[step.carried :], stride.rows)
+        ]
+        sizes = [(row.nbytes, -(-row.nbytes // ALIGNMENT) * ALIGNMENT) for row in stride.rows]
+        most = min(count, _MOST_TRIPS, max(_MOST_ROW_BYTES // max(sum(room for _, room in sizes), 1), 1))
+        staged = [self.runtime.allocate(max(room * most, 1), self.stream) for _, room in sizes]
+        while done < count:
+            trips = 1 << min(count - done, most).bit_length() - 1
+            places = [memory.pointer + trip * room for trip in range(trips) for memory, (_, room) in zip(staged, sizes)]
+            _, *carried = stride.take(trips, carried + captured, places)
+            for stack, memory, (size, room) in zip(stacks, staged, sizes):
+                together = trips if size == room else 1
+                for trip in range(0, trips if size else 0, together):
+                    target = stack.pointer + (done + trip) * size
+                    self.runtime.copy(target, memory.pointer + trip * room, together * size, self.stream)
+            done += trips
+        return carried + stacks
 
     def _stack(self, spec: TensorSpec, rows: Sequence[_Register], symbols: Mapping[Var, int]) -> _Register:
         shapes = list(dict.fromkeys(row.shape for row in rows))
@@ -249,10 +265,27 @@ class _Walk:
             raise InputError(f"a loop gives rows of shapes {list(shapes[0])} and {list(shapes[1])}, which do not stack")
         unbound = dict.fromkeys(sym.variables(*spec.shape), 0)
         shape = shapes[0] if rows else evaluate(spec.shape[1:], {**unbound, **symbols})
-        stack, size = self._scratch(Dense.of(spec, (len(rows), *shape))), math.prod(shape) * spec.dtype.itemsize
+        stack, size = self.scratch(Dense.of(spec, (len(rows), *shape))), math.prod(shape) * spec.dtype.itemsize
         for trip, row in enumerate(rows if size else ()):
             self.runtime.copy(stack.pointer + trip * size, row.pointer, size, self.stream)
         return stack
+
+
+class _Stride:
+    """Trips round a loop whose body is steady, with its sizes worked out once."""
+
+    def __init__(self, walk: _Walk, loop: Loop, inputs: Sequence[_Register], outer: Mapping[Var, int]) -> None:
+        self.walk, self.loop, self.symbols = walk, loop, dict(outer)
+        bind_symbols([spec.shape for spec in loop.body.inputs], [tensor.shape for tensor in inputs], self.symbols)
+        outputs, kept = [Dense.at(spec, self.symbols) for spec in loop.body.outputs], 1 + loop.carried
+        self.rows = outputs[kept:]
+        self._turns = itertools.cycle([[walk.scratch(dense) for dense in outputs[:kept]] for _ in range(2)])
+
+    def take(self, trips: int, inputs: Sequence[_Register], rows: Sequence[int]) -> list[_Register]:
+        """Gives the bool and the carried values. `rows` has the addresses for each trip's rows in turn."""
+        results, bound = next(self._turns), self.walk.device.bind_trips(self.loop, trips, self.symbols)
+        bound((*[tensor.pointer for tensor in (*inputs, *results)], *rows), self.walk.stream)
+        return results
 
 
 def _reordered(

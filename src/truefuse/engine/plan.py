@@ -157,12 +157,16 @@ class Branch:
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """The `loop` primitive: `reads` are a bool scalar, `carried` values and the captured ones."""
+    """The `loop` primitive: `reads` are a bool scalar, `carried` values and the captured ones.
+
+    Where `trips` is positive, the body runs that often, and the host need not read the bool.
+    """
 
     reads: tuple[int, ...]
     outputs: tuple[TensorSpec, ...]
     body: Program
     carried: int
+    trips: Size = 0
 
 
 Step = Segment | Assume | ReadSize | Branch | Loop

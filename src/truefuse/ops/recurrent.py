@@ -22,7 +22,7 @@ __all__ = ["CellWeights", "gru", "lstm", "rnn"]
 Activation = Callable[[Value], Value]
 
 _LONGEST_UNROLLED = 32
-"""A loop costs a host read on each trip, and unrolling costs build time."""
+"""A loop cuts the graph into segments, and unrolling costs build time."""
 
 
 class CellWeights(NamedTuple):
