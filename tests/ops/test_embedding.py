@@ -17,6 +17,9 @@ def bags(mode):
         F.embedding_bag(ids, table, offsets, mode=mode, padding_idx=-1),
         F.embedding_bag(ids[:6], table, offsets, mode=mode, include_last_offset=True),
         F.embedding_bag(ids[:6].reshape(2, 3), table, mode=mode),
+        F.embedding_bag(ids[:6].reshape(2, 3), table, mode=mode, padding_idx=2),
+        # Evenly spaced offsets, with a last bag that is longer than the others.
+        F.embedding_bag(ids, table, torch.arange(0, 6, 2), mode=mode),
     )
 
 

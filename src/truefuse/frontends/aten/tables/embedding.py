@@ -7,7 +7,7 @@ from typing import Any
 from truefuse import ops
 from truefuse.errors import UnsupportedError
 from truefuse.frontends.aten.registry import converts
-from truefuse.ir import DType, Size, Value
+from truefuse.ir import DType, Op, Size, Value, Var, primitives, sym
 
 _BAG_MODES = {0: "sum", 1: "mean", 2: "max"}
 
@@ -53,11 +53,15 @@ def embedding_bag(
     rows = ops.widen(embedding(weight, indices))
     if sample_weights is not None:
         rows = rows * ops.expand_dims(ops.widen(sample_weights), 1)
+    count = offsets.size - includes_end
+    if padding_index is None and (length := _common_length(offsets)) and count * length == indices.size:
+        pool = {"sum": ops.sum, "mean": ops.mean, "max": ops.max}[_BAG_MODES[mode]]
+        return [ops.cast(pool(ops.reshape(rows, (count, length, weight.shape[1])), 1), weight.dtype), None, None, None]
     # A row whose bag is out of range is dropped by the scatter.
     bags = ops.searchsorted(ops.cast(offsets, DType.I64), ops.arange(indices.size), right=True) - 1
     if padding_index is not None:
         bags = ops.where(ops.equal(indices, padding_index), -1, bags)
-    shape = (offsets.size - includes_end, weight.shape[1])
+    shape = (count, weight.shape[1])
     counts = ops.scatter(ops.zeros(shape[:1], rows.dtype), [bags], ops.full((), 1, rows.dtype), "add")
     counts, at = ops.expand_dims(counts, 1), [ops.expand_dims(bags, 1), ops.positions(rows.shape, 1)]
     if _BAG_MODES[mode] == "max":
@@ -67,3 +71,14 @@ def embedding_bag(
     if _BAG_MODES[mode] == "mean":
         pooled = pooled / ops.maximum(counts, 1)
     return [ops.cast(pooled, weight.dtype), None, None, None]
+
+
+def _common_length(offsets: Value) -> Size | None:
+    """How long the bags are if they start at 0, n, 2n and so on, as those of a matrix of indices do."""
+    while offsets.node.attrs.get("fn") == "cast" and offsets.dtype is DType.I32:
+        offsets = offsets.node.inputs[0]
+    (bag,) = primitives.axis_indices(offsets.shape)
+    if offsets.node.op is not Op.IOTA or not isinstance(bag, Var):
+        return None
+    length = sym.coefficient_of(offsets.node["at"], bag)
+    return length if length is not None and sym.always_le(1, length) and offsets.node["at"] == bag * length else None
