@@ -42,7 +42,7 @@ class InterpretedBackend(CudaBackend):
 
 
 def _uncompiled(x):
-    code = KernelCode(x.entry, 0, x.source, x.symbols, (x.blocks,), maps=x.maps)
+    code = KernelCode(x.entry, 0, x.source, x.scalars, (x.blocks,), maps=x.maps)
     return Compiled(x, code, b"", x.before and _uncompiled(x.before))
 
 

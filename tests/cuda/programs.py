@@ -141,7 +141,37 @@ def strided(m):
 @program
 def activations(m):
     x = m.given(np.concatenate([np.linspace(-12, 12, 251), [-200, 200, 0, np.inf, np.nan]]).astype(np.float32))
-    return [ops.gelu(x), ops.gelu(x, "tanh"), ops.silu(x), ops.sigmoid(x)]
+    return [ops.gelu(x), ops.gelu(x, "tanh"), ops.silu(x), ops.sigmoid(x), ops.tanh(x), ops.tanh(x * 1e-4) * 1e4]
+
+
+@program
+def quotients(m):
+    """As bits, because a division must round exactly."""
+    special = np.array([0.0, -0.0, np.inf, -np.inf, 3e38], np.float32)
+    x = m.given(np.concatenate([special, np.arange(1, 500, dtype=np.float32), m.draw(F32, (500,))]))
+    return [ops.bitcast(x / divisor, I32) for divisor in (3, 6, 49, 255, 1.7, 2 - 2**-23, 0.3, -7)]
+
+
+@program
+def normed_product(m):
+    x = m.input(F16, sym.symbol("rows", 1, 300, 70), 96)
+    y = x + ops.linear(m.input(F16, x.shape[0], 3072), m.weight(F16, 96, 3072), m.weight(F16, 96))
+    return [ops.layer_norm(y, -1), y]
+
+
+@program
+def windowed(m):
+    """A sliding window. One row sees nothing, and a mask of low numbers leaves another seeing everything alike."""
+    q, k, v = (m.input(F16, 1, 4, length, 32) for length in (150, 540, 540))
+    behind = 3 * np.arange(150)[:, None] + 80 - np.arange(540)
+    seen = (behind >= 0) & (behind < 100) & (np.arange(150)[:, None] != 70)
+    low = np.where(seen, m.draw(F16, seen.shape), np.finfo(np.float16).min)
+    return [ops.attention(q, k, v, m.given(seen)), ops.attention(q * 0, k, v, m.given(low))]
+
+
+@program
+def wide_window(m):
+    return [m.conv(m.conv(m.conv(m.input(F16, 1, 32, 8, 12), 32, 1), 32, 7, groups=32), 16, 1)]
 
 
 @program

@@ -31,7 +31,14 @@ def patch_tensor(kind, scope, original=interpreter._patch_lang_tensor):
     scope.set_attr(kind, "__index__", number)
 
 
+def reduce(self, operands, original=interpreter.ReduceOps.apply_impl):
+    """The interpreter would call the kernels' own combiners once for each element."""
+    quick = {"nan_max": np.max, "nan_min": np.min}.get(self.combine_fn.fn.__name__)
+    return self.min_max(operands[0], quick) if quick else original(self, operands)
+
+
 interpreter._patch_lang_tensor = patch_tensor
+interpreter.ReduceOps.apply_impl = reduce
 
 
 def tensor(data, like):
@@ -130,6 +137,7 @@ def namespace():
             ["gdc_wait", "gdc_launch_dependents", "prefetch", "prefetch_maps", "NVMMASharedLayout"], nothing
         ),
         "quick_exp2": from_numpy(np.exp2),
+        "fused": from_numpy(lambda a, b, c: a.astype(float) * b + c),
         "quick_inverse": from_numpy(np.reciprocal),
         "from_neighbour": from_numpy(lambda x: x[np.arange(len(x)) ^ 1]),
         **{f"{kind}_{count}": vector_load(count) for kind in ("load", "stream") for count in (1, 2, 4)},

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.cuda.programs import F16, F32, I32, Maker
+from tests.cuda.programs import F16, F32, I32, Maker, normed_product, windowed
 from truefuse import ops
-from truefuse.backends.cuda.prepare import prepare
+from truefuse.backends.cuda import prepare as rules
+from truefuse.backends.cuda.gpu import Gpu
 from truefuse.ir import DType, Op, Tracer, interpret, primitives, sym, validate
 
 
@@ -13,7 +14,7 @@ def prepared(build):
     with Tracer() as tracer:
         outputs = build(maker := Maker(tracer))
     graph = tracer.finish(outputs)
-    validate(rewritten := prepare(graph))
+    validate(rewritten := rules.prepare(graph, Gpu.named("sm_90")))
     assert rewritten is not graph
     results = (interpret(each, maker.inputs, maker.parameters) for each in (rewritten, graph))
     for got, want in zip(*results, strict=True):
@@ -54,6 +55,43 @@ def test_convolutions_get_whole_vectors_of_channels(dtype, channels, taps, strid
 def test_narrow_groups_are_merged(groups, channels, filters, left):
     graph = prepared(lambda m: [m.conv(m.input(F32, 2, groups * channels, 5, 6), groups * filters, 3, 2, groups)])
     assert [node["groups"] for node in graph.nodes if node.op is Op.CONV] == [left]
+
+
+@pytest.mark.parametrize(("rank", "taps", "dilation"), [(1, 7, 1), (2, 3, 1), (2, 5, 2)])
+def test_a_few_filters_take_a_row_of_taps_as_more_filters(rank, taps, dilation, monkeypatch):
+    def build(m):
+        image = m.draw(F32, (2, 18, *[11] * rank))
+        image[(0, 0, *[4] * rank)] = np.inf
+        return [m.conv(m.given(image), 3, taps, dilation=dilation)]
+
+    monkeypatch.setattr(rules, "_MANY_READS", 0)
+    (conv,) = (node for node in prepared(build).nodes if node.op is Op.CONV)
+    assert conv.inputs[1].shape == (3 * taps, 32, *[taps] * (rank - 1), 1)
+
+
+def test_a_reflected_image_is_stored_and_a_sliced_one_is_not(monkeypatch):
+    def build(m):
+        x = m.input(F32, 1, 16, 6, 6)
+        return [
+            m.conv(y, 16, 3) for y in (ops.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], "reflect"), ops.narrow(x, 2, 1, 4))
+        ]
+
+    monkeypatch.setattr(rules, "_MANY_READS", 0)
+    assert [node.inputs[0].node.op for node in prepared(build).nodes if node.op is Op.CONV] == [Op.ELEMENTWISE, Op.VIEW]
+
+
+def test_a_norm_adds_up_the_parts_of_a_long_sum():
+    (product,) = (node for node in prepared(normed_product).nodes if node.op is Op.MATMUL)
+    count, depth, _ = product.inputs[1].shape
+    assert count > 1 and count * depth == 3072
+
+
+def test_a_mask_bounds_the_keys_and_a_learnt_bias_does_not():
+    def build(m):
+        q = m.input(F16, 4, 512, 8)
+        return [*windowed(m), ops.attention(q, q, q, m.weight(F16, 512, 512))]
+
+    assert [len(node.inputs) for node in prepared(build).nodes if node.op is Op.ATTENTION] == [6, 6, 4]
 
 
 def test_what_no_template_takes_is_composed():

@@ -8,7 +8,7 @@ from tests.cuda.interpreted import InterpretedBackend, InterpretedRuntime, first
 from tests.cuda.programs import PROGRAMS, Maker, assert_runs_right, traced
 from truefuse import ops
 from truefuse.backends.base import Options
-from truefuse.backends.cuda import CudaBackend, backend, tiling
+from truefuse.backends.cuda import CudaBackend, backend, blocking, direction, tiling
 from truefuse.backends.cuda.matmul import Tiles
 from truefuse.backends.cuda.specialised import Specialised
 from truefuse.build.lower import lower
@@ -43,10 +43,10 @@ def exactly(*args, kind=Tiles, **options):
     return pick
 
 
-ONLY_AS_PICKED = ("many_tiles", "residuals", "strided")
+ONLY_AS_PICKED = ("many_tiles", "residuals", "strided", "wide_window")
 CASES = [(name, first) for name in PROGRAMS if name not in ONLY_AS_PICKED]
 CASES += [(name, METHODS[method]) for name in ("linear", "convolution") for method in ("split", "tma", "pointers")]
-CASES += [("stem", METHODS["tma"]), ("sampling", having("Pointwise", "copies=3"))]
+CASES += [("stem", METHODS["tma"]), ("sampling", having("Pointwise", ", 3),"))]
 CASES += [("sampling", having(kind, f"paired={paired}")) for kind in ("Packed", "Gather") for paired in (True, False)]
 CASES += [("sampling_halves", having("Packed")), ("decoding", having("split=1")), ("decoding", having("split=4"))]
 SPECIALISED = [
@@ -61,6 +61,7 @@ CASES += [
     ("linear", exactly(64, 48, 64, 4, 3, split=2)),
     ("linear", exactly(64, 48, 64, 4, 3, tma=True, resident=1, tma_out=True)),
 ]
+CASES += [("windowed", having("split=1"))]
 CASES += [("residuals", exactly(64, 64, 64, 4, 3))]
 CASES += [(name, METHODS["last"]) for name in ("odd_convolutions", "rows")]
 
@@ -100,6 +101,28 @@ def test_a_sum_that_is_longer_than_the_one_tuned_for_still_ends():
         product = ops.matmul(a, ops.swapaxes(b, 0, 1))
     target = InterpretedBackend(pick=lambda found: next(x for x in found if "Specialised(m=64" in x.label))
     assert_runs_right(tracer.finish([product]), maker, target, InterpretedRuntime)
+
+
+REVERSED = [
+    ("many_tiles", exactly(64, 48, 32, 4, 3, kind=Specialised, tma=True, resident=1, teams=2)),
+    ("residuals", exactly(64, 32, 32, 4, 4, kind=Specialised, tma=True, split=2)),
+    ("normed_product", first),
+    ("sampling", having("Packed")),
+    ("wide_window", having(", 2))")),
+]
+
+
+@pytest.mark.parametrize(("name", "pick"), REVERSED)
+@pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_what_only_large_arrays_get(where, name, pick, monkeypatch):
+    monkeypatch.setattr(direction, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(blocking, "_FEWEST_LANES", 0)
+    kernels = lower(traced(name)[0], InterpretedBackend(pick=pick), Options()).plan.kernels
+    assert {code.scalars[-1] for code in kernels} == {0, 1}
+    if where == "gpu":
+        test_on_the_gpu(name, pick, monkeypatch)
+    else:
+        test_in_the_interpreter(name, pick)
 
 
 def only(pick, monkeypatch):

@@ -163,10 +163,13 @@ class Interpreter:
             result += np.ascontiguousarray(weight[..., *tap]) @ patch
         return result.reshape(batch, filters, *space)
 
-    def _attention(self, node: Node, q: Array, k: Array, v: Array, bias: Array | None = None) -> Array:
+    def _attention(self, node: Node, q: Array, k: Array, v: Array, bias: Array | None = None, *bounds: Array) -> Array:
         scores = _widen(q) @ _widen(k).swapaxes(-1, -2) * node["scale"]
         if bias is not None:
             scores = scores + _widen(bias)
+        if bounds:
+            key, first, end = np.arange(scores.shape[-1]), *(x[..., None] for x in bounds)
+            scores = np.where((first <= key) & (key < end), scores, -np.inf)
         if node["causal"]:
             scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
         top = scores.max(-1, keepdims=True, initial=-np.inf)

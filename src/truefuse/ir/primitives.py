@@ -218,6 +218,11 @@ def argsort(x: Value, axis: int, descending: bool = False, count: Size | None = 
     return _make(Op.ARGSORT, [x], DType.I64, shape, axis=axis, descending=bool(descending))
 
 
+def copy(x: Value) -> Value:
+    """A cast to the same type. A template that reads it finds it in memory, laid out as that template likes."""
+    return _make(Op.ELEMENTWISE, [x], x.dtype, x.shape, fn="cast")
+
+
 def matmul(a: Value, b: Value) -> Value:
     """[..., M, K] times [K, N] or [..., K, N]. The result is in the type it was summed in: `a.dtype.wide`."""
     fits = min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-2] and b.shape[:-2] in ((), a.shape[:-2])
@@ -262,6 +267,7 @@ def attention(
     """softmax(scale * q @ kᵀ + bias) @ v, for [..., Q, D], [..., K, D] and [..., K, E] with the same batch shape.
 
     `causal` hides the keys after a query's own position. A row whose scores are all -inf gives `masked_rows`.
+    A back end may add two operands: for each query, the first key that the bias does not hide and the end of those.
     """
     fits = q.ndim >= 2 and q.shape[:-2] == k.shape[:-2] and k.shape[:-1] == v.shape[:-1] and q.shape[-1] == k.shape[-1]
     fits = fits and q.dtype is k.dtype is v.dtype and q.dtype.is_float and masked_rows in ("zero", "nan")

@@ -214,6 +214,10 @@ def terms(x: Size) -> Terms:
     return x.terms if isinstance(x, Expr) else (((), x),) if x else ()
 
 
+def constant_term(x: Size) -> int:
+    return dict(terms(x)).get((), 0)
+
+
 def bounds(x: Size) -> tuple[float, float]:
     """The least and the greatest value that `x` could take; either may be infinite."""
     return (x.lo, x.hi) if isinstance(x, Expr) else (x, x)

@@ -75,11 +75,15 @@ def recognize_literal_mask(node: Node, facts: Facts) -> Value | None:
     bias, causal = bias.astype(np.float32), node["causal"]
     if bias.any():
         causal = True
-        # Exporters of float16 models hide a key with the lowest number that the type has.
-        hidden = bias <= (np.finfo(np.float16).min if q.dtype is DType.F16 else _ABSORBING)
+        hidden = bias <= hiding_bias(q.dtype)
         if not np.where(np.tri(*bias.shape[-2:], dtype=np.bool_), bias == 0, hidden).all():
             return None
     return primitives.attention(q, k, v, None, node["scale"], causal, node["masked_rows"])
+
+
+def hiding_bias(dtype: DType) -> float:
+    """A bias this low hides a key. Exporters of float16 models use the lowest number that the type has."""
+    return float(np.finfo(np.float16).min) if dtype is DType.F16 else _ABSORBING
 
 
 def expand_attention(node: Node) -> Value:

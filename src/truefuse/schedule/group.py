@@ -110,7 +110,7 @@ def _conv(node: Node, lowering: Lowering) -> tuple[Group, Shape]:
 
 
 def _attention(node: Node, lowering: Lowering) -> tuple[Group, Shape]:
-    q, k, v, *bias = node.inputs
+    (q, k, v, *bias), bounds = node.inputs[:4], node.inputs[4:]
     batch = sym.indices("i", q.shape[:-2])
     sizes = {"query": q.shape[-2], "key": k.shape[-2], "depth": q.shape[-1], "width": v.shape[-1]}
     named = {name: sym.loop_var(name, size) for name, size in sizes.items()}
@@ -122,6 +122,7 @@ def _attention(node: Node, lowering: Lowering) -> tuple[Group, Shape]:
         "k": lowering.read(k, (*batch, key, depth)),
         "v": lowering.read(v, (*batch, key, width)),
         "bias": body.apply("cast", lowering.read(bias[0], (*batch, query, key)), dtype=q.dtype.wide) if bias else None,
+        **{name: lowering.read(x, (*batch, query)) for name, x in zip(("first", "end"), bounds)},
         "dtype": q.dtype,
         **node.attrs,
     }

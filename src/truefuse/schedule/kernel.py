@@ -25,6 +25,11 @@ def extent(variables: Iterable[Var]) -> Size:
     return sym.product(var.extent for var in variables)
 
 
+def position(variables: Sequence[Var]) -> Size:
+    """The row-major position of a point."""
+    return sym.flatten(variables, [var.extent for var in variables])
+
+
 def merged(variables: Sequence[Var], flat: Size) -> dict[Var, Size]:
     """Each variable's value at row-major position `flat`, for a back end that runs them as one loop."""
     return dict(zip(variables, sym.unflatten(flat, [var.extent for var in variables])))
@@ -174,6 +179,7 @@ class Attention(Kernel):
 
     `q` is a body in (batch, query, depth), `k` in (batch, key, depth), `v` in (batch, key, width) and `bias` in
     (batch, query, key). These four variables exist even where their extent is 1. `causal` hides key > query.
+    The bias hides all keys outside the range from `first` to `end`, which are bodies in (batch, query).
     """
 
     batch: Vars
@@ -189,6 +195,8 @@ class Attention(Kernel):
     causal: bool
     masked_rows: str
     dtype: DType
+    first: Scalar | None = None
+    end: Scalar | None = None
 
     @property
     def points(self) -> Size:

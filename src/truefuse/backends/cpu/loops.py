@@ -9,14 +9,13 @@ from dataclasses import dataclass
 
 from truefuse.backends.cpu import columns, lanes, neighbours, restructure, sampling, transposing
 from truefuse.backends.cpu.function import Function
-from truefuse.backends.cpu.packing import position
 from truefuse.backends.cpu.vectors import VectorWriter, parts
 from truefuse.backends.cpu.writer import Writer
 from truefuse.engine.isa import Isa
 from truefuse.ir import Size, Var, scalar, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Fold, Load, Rewriter, Scalar
-from truefuse.schedule.kernel import Loops, Store, Vars, extent, typical_step
+from truefuse.schedule.kernel import Loops, Store, Vars, extent, position, typical_step
 
 _PIECE_COST = 4000
 """About a microsecond: long enough to hide finding the piece, and short enough to keep the threads level."""

@@ -10,7 +10,7 @@ from truefuse import ops
 from truefuse.ir import DType, Size, Value, Var, primitives, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Load, Scalar
-from truefuse.schedule.kernel import Contraction, Vars, by_stride, extent
+from truefuse.schedule.kernel import Contraction, Vars, by_stride, extent, position
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,6 @@ class Panels:
         padding = ops.zeros([count, panels * self.columns - width, depth], self.dtype)
         padded = primitives.reshape(primitives.concat([matrices, padding], 1), [count, panels, self.columns, depth])
         return primitives.transpose(padded, [0, 1, 3, 2])
-
-
-def position(variables: Vars) -> Size:
-    """The row-major position of a point."""
-    return sym.flatten(variables, [var.extent for var in variables])
 
 
 def is_packable(b: Scalar, variables: Sequence[Var]) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from truefuse import ops
 from truefuse.backends.cpu.depthwise import fits_lanes
 from truefuse.ir import DType, Graph, Node, Op, Value, primitives, sym
-from truefuse.ir.graph import emit
 from truefuse.passes.groups import join_groups
 from truefuse.passes.rewrite import Facts, Rule, rewrite, rule
 
@@ -51,7 +50,5 @@ def pad_thin_image(node: Node, facts: Facts) -> Value | None:
         return None
     if node["padding"][-1] == (0, 0) or node["dilation"][-1] > 1 or sym.hint(node.output.size) < _LEAST_OUTPUTS:
         return None
-    padded = ops.pad(x, [(0, 0), (0, 0), *node["padding"]])
-    # A cast to the same type is a copy, and a convolution finds its operands in memory.
-    stored = emit(Op.ELEMENTWISE, [padded], [(x.dtype, padded.shape)], fn="cast").output
+    stored = primitives.copy(ops.pad(x, [(0, 0), (0, 0), *node["padding"]]))
     return primitives.conv(stored, weight, node["stride"], [(0, 0)] * (x.ndim - 2), node["dilation"], 1)

@@ -9,13 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from truefuse.backends.cpu import lanes, restructure, tiles
-from truefuse.backends.cpu.packing import position
 from truefuse.backends.cpu.vectors import VectorWriter
 from truefuse.backends.cpu.writer import Routine
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Indirect, Load, Rewriter, Scalar
-from truefuse.schedule.kernel import Loops, Vars, extent
+from truefuse.schedule.kernel import Loops, Vars, extent, position
 from truefuse.schedule.loops import with_loops
 
 _LARGEST_COPY = 32 << 20

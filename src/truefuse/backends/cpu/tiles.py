@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from truefuse.backends.cpu import lanes
-from truefuse.backends.cpu.packing import position
 from truefuse.backends.cpu.vectors import VectorWriter, parts
 from truefuse.backends.cpu.writer import Routine, Writer
 from truefuse.engine.isa import Isa
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Load, Scalar
-from truefuse.schedule.kernel import Store, Vars, extent
+from truefuse.schedule.kernel import Store, Vars, extent, position
 
 MEMORY_RATE = 4.0
 """The bytes a cycle that one core draws from memory."""

@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 from truefuse.backends.cuda import sharing
 from truefuse.backends.cuda.emitter import Emitter, Term, flattened
 from truefuse.backends.cuda.gpu import Gpu
+from truefuse.backends.cuda.masks import SHORTEST_TRIMMED
 from truefuse.backends.cuda.matmul import precision
 from truefuse.backends.cuda.overlap import wait_for_inputs
 from truefuse.backends.cuda.scalars import type_name
 from truefuse.backends.cuda.source import Rendered, finish, power_of_two
 from truefuse.ir import DType, sym
-from truefuse.schedule.body import Rewriter
+from truefuse.schedule.body import Fold, Rewriter
 from truefuse.schedule.kernel import Attention, extent
 
 _LOG2_E = math.log2(math.e)
-_SHORTEST_TRIMMED = 512
 _NO_SCORE = 'float("-inf")'
 
 
@@ -53,8 +53,8 @@ class _Writer:
         f, kernel, e, rows, (head,) = self.f, self.kernel, self.e, self.f.queries, self.kernel.batch
         tiles = sym.ceildiv(kernel.query.extent, rows)
         blocks = tiles * head.extent * f.split
-        tile = e.let(e.as_index("tl.program_id(0)") + f" // {f.split}" * (f.split > 1), name="tile")
-        if kernel.causal:
+        tile = sharing.tile_of_block(e, f.split)
+        if kernel.causal or kernel.end is not None:
             # The last rows have the most keys, so they start first.
             heads = e.size(head.extent)
             own, first = f"{tile} % {heads}", f"({e.size(tiles - 1)} - {tile} // {heads})"
@@ -88,7 +88,7 @@ class _Writer:
         """The ranges of keys to go through, and whether a block in each can hold keys that its rows must not see."""
         f, kernel, e = self.f, self.kernel, self.e
         count = e.size(kernel.key.extent)
-        begin, end = "0", self._last_visible()
+        begin, end = self._visible()
         plain = f"{count} // {f.keys} * {f.keys}"
         if kernel.causal:
             plain, end = (
@@ -96,8 +96,8 @@ class _Writer:
                 f"tl.minimum({start} + {f.queries}, {end})",
             )
         if f.split > 1:
-            share = e.let(f"({end} + {f.split * f.keys - 1}) // {f.split * f.keys} * {f.keys}", name="share")
-            begin = e.let(f"tl.program_id(0) % {f.split} * {share}", name="begin").text
+            share = e.let(f"({end} - {begin} + {f.split * f.keys - 1}) // {f.split * f.keys} * {f.keys}", name="share")
+            begin = e.let(f"{begin} + tl.program_id(0) % {f.split} * {share}", name="begin").text
             end = f"tl.minimum({begin} + {share}, {end})"
         is_ragged = kernel.causal or sym.mod(kernel.key.extent, f.keys) != 0
         if not is_ragged or sym.hint(kernel.key.extent) <= 4 * f.keys * f.split:
@@ -105,10 +105,25 @@ class _Writer:
         # In a long row, the blocks that need no mask get a loop of their own.
         return [(begin, f"tl.minimum({plain}, {end})", False), (f"tl.maximum({plain}, {begin})", end, True)]
 
+    def _visible(self) -> tuple[str, str]:
+        """The keys that some row of the tile may see, from the start of a block."""
+        kernel, e, keys = self.kernel, self.e, self.f.keys
+        if kernel.first is None or kernel.end is None:
+            return "0", self._last_visible()
+        first, end = (
+            f"tl.{combine}({e.along(kernel.query, Fold(combine, (kernel.query,), bound))})"
+            for combine, bound in (("min", kernel.first), ("max", kernel.end))
+        )
+        # No kernel goes out of bounds, whatever the memory holds.
+        first, end = (f"tl.minimum(tl.maximum({x}, 0), {e.size(kernel.key.extent)})" for x in (first, end))
+        return e.let(f"{e.as_index(first)} // {keys} * {keys}", name="begin").text, e.let(
+            e.as_index(end), name="end"
+        ).text
+
     def _last_visible(self) -> str:
         """Where the keys end, less the tail that a mask hides from every row: padding, or a cache's unfilled part."""
         kernel, e, count = self.kernel, self.e, self.kernel.key.extent
-        if kernel.bias is None or kernel.query in kernel.bias.vars or sym.hint(count) < _SHORTEST_TRIMMED:
+        if kernel.bias is None or kernel.query in kernel.bias.vars or sym.hint(count) < SHORTEST_TRIMMED:
             return e.size(count).text
         end, pace = e.let(e.as_index("0"), name="end"), min(power_of_two(sym.hint(count)), 2048)
         with e.loop(0, e.size(count), pace) as at:

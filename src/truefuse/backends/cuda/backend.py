@@ -17,6 +17,7 @@ from truefuse.backends.base import Call, Generated, Options
 from truefuse.backends.cuda import attention, gathers, loops, ordered, packing, tiling
 from truefuse.backends.cuda.choices import Choices
 from truefuse.backends.cuda.compiler import Compiled, compile_all, triton_version
+from truefuse.backends.cuda.direction import alternate
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.prepare import prepare
 from truefuse.backends.cuda.source import Rendered
@@ -67,7 +68,7 @@ class CudaBackend:
         self.target = Target("cuda", self.gpu.arch)
 
     def prepare(self, graph: Graph) -> Graph:
-        return prepare(graph)
+        return prepare(graph, self.gpu)
 
     def generate(self, tasks: Sequence[Task], options: Options) -> Generated:
         users: dict[Kernel, list[Task]] = defaultdict(list)
@@ -81,9 +82,11 @@ class CudaBackend:
                 codes.append(
                     dataclasses.replace(step.code, module=len(codes), source=_heading(users[kernel]) + step.code.source)
                 )
-        calls = tuple(_calls(task, first[task.kernel], chosen[task.kernel].rendered) for task in tasks)
-        modules = tuple(step.cubin for compiled in chosen.values() for step in compiled.steps)
-        return Generated(modules, tuple(codes), calls, tuned=self.device is not None and options.effort > 0)
+        calls = [_calls(task, first[task.kernel], chosen[task.kernel].rendered) for task in tasks]
+        steps = [step for compiled in chosen.values() for step in compiled.steps]
+        reversible = {position for position, step in enumerate(steps) if step.rendered.is_reversible}
+        tuned = self.device is not None and options.effort > 0
+        return Generated(tuple(step.cubin for step in steps), *alternate(calls, codes, reversible), tuned)
 
     def choose(self, tasks: Sequence[Task], users: Users, options: Options) -> dict[Kernel, Compiled]:
         waiting = {kernel: candidates(kernel, self.gpu, options.tf32) for kernel in users}

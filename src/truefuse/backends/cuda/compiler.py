@@ -86,9 +86,7 @@ def _checked(kernel: Rendered, reply: dict[str, Any], gpu: Gpu) -> Compiled | st
         return reply["error"]
     if reply["shared"] > gpu.shared_bytes:
         return f"it needs {reply['shared']} bytes of shared memory, and {gpu.arch} has {gpu.shared_bytes}"
-    expected = (
-        kernel.pointers + len(kernel.symbols) + sum(1 + 2 * len(x.shape) for x in kernel.maps) + HIDDEN_PARAMETERS
-    )
+    expected = kernel.parameter_count + HIDDEN_PARAMETERS
     if reply["parameters"] != expected or reply["scratch"] or len(reply["maps"]) != len(kernel.maps):
         return f"it has {reply['parameters']} parameters, not {expected}, or wants scratch memory from Triton"
     maps = (
@@ -99,7 +97,7 @@ def _checked(kernel: Rendered, reply: dict[str, Any], gpu: Gpu) -> Compiled | st
         kernel.entry,
         0,
         kernel.source,
-        kernel.symbols,
+        kernel.scalars,
         (kernel.blocks,),
         32 * reply["warps"],
         reply["shared"],

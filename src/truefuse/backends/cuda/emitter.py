@@ -62,6 +62,8 @@ class Emitter:
         self.scopes = [_Scope({})]
         self.functions: list[str] = []
         """Device functions of this kernel's own."""
+        self.is_reversible = False
+        """Whether the statements read the parameter `backwards`."""
         self._numbers = itertools.count()
         self._private_loops = itertools.count()
         for position, symbol in enumerate(kernel.symbols):
@@ -130,7 +132,7 @@ class Emitter:
         else:
             found = self.value(node)
             if masks := self._masks(self._tile_vars(node.vars)):
-                found = Term(f"tl.where({_conjunction(masks)}, {found}, 0.0)", broadcast(found, *masks))
+                found = Term(f"tl.where({conjunction(masks)}, {found}, 0.0)", broadcast(found, *masks))
             found = Term(f"{found}.to({scalars.type_name(dtype)})", found.shape)
         return self.let(self.spread(found, shape), shape)
 
@@ -157,7 +159,7 @@ class Emitter:
         shape = broadcast(value, self.size(store.offset), *masks, *spans)
         pointer = self.spread(self._pointer(store.arg.position, store.offset), shape)
         text = scalars.converted(value.text, store.value.dtype, DType.U8 if dtype is DType.BOOL else dtype)
-        mask = f", mask={_conjunction(masks)}" if masks else ""
+        mask = f", mask={conjunction(masks)}" if masks else ""
         if store.combine == "set":
             self.line(f"tl.store({pointer}, {text}{mask})")
         elif store.combine == "add" or (store.combine != "mul" and dtype.is_integer):
@@ -307,12 +309,14 @@ class Emitter:
         masks = list(dict.fromkeys([*tails, *self._masks((), node.mask)]))
         pointer = self._pointer(node.arg.position, node.offset)
         shape = broadcast(pointer, *masks)
-        guard = f", mask={_conjunction(masks)}, other=0" if masks else ""
+        guard = f", mask={conjunction(masks)}, other=0" if masks else ""
         return Term(f"tl.load({self.spread(pointer, shape)}{guard})", shape)
 
     def _pointer(self, position: int, offset: Size) -> Term:
-        at = self.size(offset)
-        return Term(f"arg{position}" if offset == 0 else f"arg{position} + {at}", at.shape)
+        """The constant goes on last, where it becomes part of the instruction and neighbours share the address."""
+        constant = sym.constant_term(offset)
+        at = self.size(offset - constant)
+        return Term(f"arg{position}" + f" + {at}" * (offset != constant) + f" + {constant}" * (constant != 0), at.shape)
 
     def _parts(self, x: Size) -> list[tuple[int, Term]]:
         """The terms of a sum, those that change least often first, so that the compiler can hoist their partial sum."""
@@ -388,7 +392,7 @@ def _has_exact_inverse(x: Const) -> bool:
     return scalars.is_plain(x) and abs(math.frexp(x.value)[0]) == 0.5
 
 
-def _conjunction(masks: Sequence[Term]) -> str:
+def conjunction(masks: Sequence[Term]) -> str:
     return " & ".join(map(str, masks))
 
 

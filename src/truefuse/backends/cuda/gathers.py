@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from truefuse.backends.cuda import scalars
-from truefuse.backends.cuda.emitter import Emitter, Term, flattened
+from truefuse.backends.cuda.blocking import Blocking, blockings, register_blocked
+from truefuse.backends.cuda.direction import own_part
+from truefuse.backends.cuda.emitter import Emitter, Term, conjunction, flattened
 from truefuse.backends.cuda.gpu import Gpu
-from truefuse.backends.cuda.loops import blockings, register_blocked
 from truefuse.backends.cuda.overlap import wait_for_inputs
 from truefuse.backends.cuda.source import Rendered, finish, power_of_two
 from truefuse.ir import DType, Size, Var, sym
@@ -28,23 +29,22 @@ _FEWEST_POINTS = 1 << 14
 
 @dataclass(frozen=True)
 class Gather:
-    """Each thread takes one point, or `copies` values of the loop `blocked`, and reads adjacent elements as a vector.
+    """Each thread takes one point, or a `block` of them, and reads adjacent elements as a vector.
 
     If `paired`, two threads first read one's two likely neighbours and then the other's, so each read touches one line.
     """
 
-    blocked: Var | None
-    copies: int
+    block: Blocking
     paired: bool
 
     def render(self, kernel: Loops, gpu: Gpu) -> Rendered:
-        if self.blocked is not None:
-            kernel = register_blocked(kernel, self.blocked, self.copies)
+        kernel = register_blocked(kernel, self.block)
         mapping, (x,) = flattened(x=kernel.outer)
         kernel = kernel.rewritten(Rewriter(mapping, visit=_masked), outer=(x,))
         e, threads = _Bundler(kernel, x, self.paired), 32 * _WARPS
-        e.bind_tile(x, f"tl.program_id(0) * {threads}", threads, 0, 1)
-        wait_for_inputs(e, kernel, gpu, blocks := sym.ceildiv(x.extent, threads))
+        blocks = sym.ceildiv(x.extent, threads)
+        e.bind_tile(x, f"{own_part(e, kernel, blocks)} * {threads}", threads, 0, 1)
+        wait_for_inputs(e, kernel, gpu, blocks)
         e.store_all(kernel.stores)
         return finish("gather", e, kernel, blocks, _WARPS)
 
@@ -55,8 +55,8 @@ def candidates(kernel: Loops) -> list[Gather]:
     scattered = [x for x in kernel.nodes if isinstance(x, Load) and is_indirect(x.offset)]
     if len(scattered) < 2 or any(sym.coefficient_of(x.offset, kernel.outer[-1]) == 1 for x in scattered):
         return []
-    ways: list[tuple[Var | None, int]] = [*blockings(kernel), (None, 1)]
-    return [*(Gather(*way, paired=True) for way in ways), Gather(*ways[0], paired=False)]
+    blocks = [block for block in blockings(kernel) if len(block) < 2]
+    return [*(Gather(block, paired=True) for block in blocks), Gather(blocks[0], paired=False)]
 
 
 def _masked(x: Scalar) -> Scalar:
@@ -110,7 +110,7 @@ class _Bundler(Emitter):
     def _position(self, bundle: _Bundle) -> Term:
         """Negative where nothing may be read."""
         at, masks = self.size(bundle.start), self._masks([self.point], bundle.mask)
-        return self.let(f"tl.where({' & '.join(map(str, masks))}, {at}, -1)", name="at") if masks else at
+        return self.let(f"tl.where({conjunction(masks)}, {at}, -1)", name="at") if masks else at
 
     def _read(self, bundle: _Bundle, at: Term) -> list[str]:
         count = power_of_two(bundle.used_words)
@@ -138,7 +138,7 @@ def _bundles(kernel: Loops, point: Var) -> Iterator[_Bundle]:
     found: dict[tuple[Arg, Size, Scalar], list[Load]] = defaultdict(list)
     for x in kernel.nodes:
         if isinstance(x, Load) and x.vars - set(kernel.symbols) == {point} and point in sym.variables(x.offset):
-            constant = dict(sym.terms(x.offset)).get((), 0)
+            constant = sym.constant_term(x.offset)
             width = x.arg.dtype.itemsize
             count = math.gcd(sym.divisor(x.offset - constant), sym.divisor(x.arg.size), _VECTOR_BYTES // width)
             if width <= _WORD_BYTES <= count * width:

@@ -47,6 +47,22 @@ def gelu(x):
     tail = quick_exp2((((p * t - 5.26667018e-02) * t - 4.59164291e-01) * t - 1.15110882e+00) * t - 1.0)
     return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - t * tail
 
+def tanh(x):
+    # Unlike libdevice's it has no branch, so a thread's elements overlap. The polynomial is good to 5e-9.
+    s = x * x
+    p = (((-5.71704168e-03 * s + 2.06505847e-02) * s - 5.37434974e-02) * s + 1.33314913e-01) * s - 3.33332839e-01
+    far = 1.0 - over_one_plus_exp(2.0, 2.0 * tl.abs(x))
+    return tl.where(s < 0.39, x * (1.0 + s * p), tl.where(x < 0, -far, far))
+
+def over_constant(x, divisor, inverse):
+    # Markstein's correction rounds as a division does, without its branch.
+    guess = x * inverse
+    excess = fused(guess, divisor, x * -1.0)
+    return tl.where(excess == excess, fused(excess, inverse * -1.0, guess), guess)
+
+def fused(a, b, c):
+    return tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [a, b, c], tl.float32, True, 1)
+
 def one_plus_tanh(x):
     return over_one_plus_exp(2.0, -2.0 * x)
 

@@ -6,54 +6,53 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from truefuse.backends.cuda.blocking import Blocking, blockings, register_blocked, work
+from truefuse.backends.cuda.direction import own_part
 from truefuse.backends.cuda.emitter import Emitter, Term, broadcast, flattened
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.overlap import wait_for_inputs
 from truefuse.backends.cuda.scalars import literal
 from truefuse.backends.cuda.source import Rendered, finish, power_of_two
 from truefuse.ir import Var, scalar, sym
-from truefuse.schedule import body
-from truefuse.schedule.body import Fold, Indirect, Load, Rewriter
+from truefuse.schedule.body import Fold, Load, Rewriter
 from truefuse.schedule.kernel import Loops, extent, typical_step
 from truefuse.schedule.loops import with_loops
 
 _LONGEST_HELD_ROW = 8192
-_MOST_BLOCKED_NODES = 3000
 _WORTH_TIMING = 1 << 21
+_HEAVY = 600
+"""With this many operations to a lane, a full vector of lanes would not fit in a thread's registers."""
 
 
 @dataclass(frozen=True)
 class Pointwise:
     """A tile of `rows` points by `columns` values of the loop `across`.
 
-    Each lane does `copies` neighbouring values of the loop `blocked`, and what those have in common is done once.
+    Each lane does a `block` of neighbouring points, and what those have in common is done once.
     """
 
     rows: int
     warps: int
     across: Var | None = None
     columns: int = 1
-    blocked: Var | None = None
-    copies: int = 1
+    block: Blocking = ()
 
     def render(self, kernel: Loops, gpu: Gpu) -> Rendered:
-        if self.blocked is not None:
-            kernel = register_blocked(kernel, self.blocked, self.copies)
+        kernel = register_blocked(kernel, self.block)
         others = [var for var in kernel.outer if var is not self.across]
         mapping, (x,) = flattened(x=others)
         kernel, e = (
             kernel.rewritten(Rewriter(mapping), outer=(x, *filter(self._is_across, kernel.outer))),
             Emitter(kernel),
         )
-        block, blocks = e.as_index("tl.program_id(0)"), sym.ceildiv(x.extent, self.rows)
+        count = 1 if self.across is None else sym.ceildiv(self.across.extent, self.columns)
+        block = own_part(e, kernel, blocks := sym.ceildiv(x.extent, self.rows) * count)
         if self.across is None:
             e.bind_tile(x, f"{block} * {self.rows}", self.rows, 0, 1)
         else:
-            count = sym.ceildiv(self.across.extent, self.columns)
             e.bind_tile(x, f"{block} // {e.size(count)} * {self.rows}", self.rows, 0, 2)
             start = "0" if count == 1 else f"{block} % {e.size(count)} * {self.columns}"
             e.bind_tile(self.across, start, self.columns, 1, 2)
-            blocks *= count
         wait_for_inputs(e, kernel, gpu, blocks, [store.value for store in kernel.stores])
         e.store_all(kernel.stores, kernel.outer if kernel.collides else ())
         return finish("pointwise", e, kernel, blocks, self.warps)
@@ -75,7 +74,7 @@ class Rows:
         kernel = with_loops(kernel, (x,), (r,), mapping)
         e = _RowEmitter(kernel, r, self.columns)
         blocks = sym.ceildiv(x.extent, self.rows)
-        e.bind_tile(x, f"{e.as_index('tl.program_id(0)')} * {self.rows}", self.rows, 0, 2)
+        e.bind_tile(x, f"{own_part(e, kernel, blocks)} * {self.rows}", self.rows, 0, 2)
         if e.is_held:
             e.bind_tile(r, "0", self.columns, 1, 2, whole=r.extent == self.columns)
         wait_for_inputs(e, kernel, gpu, blocks, [store.value for store in kernel.stores])
@@ -126,26 +125,28 @@ def _pointwise(kernel: Loops, gpu: Gpu) -> Iterator[Pointwise]:
     if kernel.collides or not kernel.outer:
         yield Pointwise(128, 4)
         return
-    work = _work(kernel)
     vector = 16 // min(store.arg.dtype.itemsize for store in kernel.stores)
     transposed, last = _transposed_loop(kernel), kernel.outer[-1]
-    ways: list[tuple[Var | None, int]] = [*blockings(kernel), (None, 1)]
-    is_light = work < 40 and len(ways) == 1
+    blocks = blockings(kernel)
+    operations = work(kernel)
+    is_light = operations < 40 and len(blocks) == 1
     for scale in (1,) if is_light and points < _WORTH_TIMING else (1, 0.25, 2) if is_light else (1, 0.5, 0.25, 2):
-        for blocked, copies in ways:
+        for block in blocks:
+            blocked, copies = dict(block), math.prod(count for _, count in block)
+            most = min(vector, 8 if operations * copies < _HEAVY else 4 if len(block) < 2 else 2)
             # Enough for a vector load in each thread, unless that would leave multiprocessors idle.
-            each = max(1, int(min(vector, 8, power_of_two(points / copies / (128 * 2 * gpu.processors))) * scale))
+            each = max(1, int(min(most, power_of_two(points / copies / (128 * 2 * gpu.processors))) * scale))
             warps = 4 if points / copies >= 128 * gpu.processors else 2
             tile = 32 * warps * each
-            across = transposed if transposed is not blocked else None
+            across = transposed if transposed not in blocked else None
             columns = min(math.gcd(sym.divisor(last.extent), 64), tile)
             if across is not None:
                 columns = min(power_of_two(sym.hint(across.extent)), 32)
-                yield Pointwise(max(tile // columns, 32), warps, across, columns, blocked, copies)
-            elif not is_light and last is not blocked and columns >= 8 and _shares_work(kernel, last):
-                yield Pointwise(tile // columns, warps, last, columns, blocked, copies)
+                yield Pointwise(max(tile // columns, 32), warps, across, columns, block)
+            elif not is_light and last not in blocked and columns >= 8 and _shares_work(kernel, last):
+                yield Pointwise(tile // columns, warps, last, columns, block)
             else:
-                yield Pointwise(tile, warps, None, 1, blocked, copies)
+                yield Pointwise(tile, warps, None, 1, block)
 
 
 def _rows(kernel: Loops, gpu: Gpu) -> Iterator[Rows]:
@@ -167,13 +168,6 @@ def _rows(kernel: Loops, gpu: Gpu) -> Iterator[Rows]:
         yield Rows(height, columns, min(max(height * columns // (32 * each), 1), 16))
 
 
-def _work(kernel: Loops) -> int:
-    """Roughly how many operations one point takes."""
-    loops = (sym.hint(extent(x.over)) * len(body.walk(x.body)) for x in kernel.nodes if isinstance(x, Fold))
-    gathers = sum(isinstance(atom, Indirect) for x in kernel.nodes for size in x.sizes for atom in sym.atoms(size))
-    return len(kernel.nodes) + sum(loops) + 8 * gathers
-
-
 def _transposed_loop(kernel: Loops) -> Var | None:
     """A loop other than the innermost along which some access is contiguous, if that access moves with both."""
     last = kernel.outer[-1]
@@ -190,37 +184,3 @@ def _transposed_loop(kernel: Loops) -> Var | None:
 
 def _shares_work(kernel: Loops, var: Var) -> bool:
     return any(var not in x.vars and not x.vars.isdisjoint(kernel.outer) for x in kernel.nodes)
-
-
-def blockings(kernel: Loops) -> Iterator[tuple[Var, int]]:
-    """The loop whose neighbouring values share the most work, as they do in a window or a gather, and how many."""
-    if _work(kernel) > _MOST_BLOCKED_NODES or len(kernel.outer) < 2:
-        return
-    written_out = kernel.rewritten(Rewriter(visit=_unrolled))
-    options = []
-    for var in kernel.outer:
-        size = sym.divisor(var.extent)
-        copies = size if var.extent == size <= 4 else next((n for n in (4, 7, 5, 3, 2) if size % n == 0), 1)
-        if copies > 1 and (var is not kernel.outer[-1] or var.extent == copies):
-            options.append((_cost(register_blocked(written_out, var, copies)) / copies, var, copies))
-    cost, var, copies = min(options, key=lambda option: option[0], default=(math.inf, kernel.outer[0], 1))
-    if cost < 0.7 * _cost(written_out) and _cost(written_out) > 24:
-        yield var, copies
-
-
-def _unrolled(x: body.Scalar) -> body.Scalar:
-    is_short = isinstance(x, Fold) and sym.is_static(extent(x.over)) and sym.hint(extent(x.over)) <= 64
-    return body.unrolled(x) if isinstance(x, Fold) and is_short else x
-
-
-def _cost(kernel: Loops) -> int:
-    return sum(6 if isinstance(x, Load) else bool(x.vars) for x in kernel.nodes)
-
-
-def register_blocked(kernel: Loops, var: Var, copies: int) -> Loops:
-    kernel = kernel.rewritten(Rewriter(visit=_unrolled))
-    rest = sym.indices("blocked", [var.extent // copies])[0]
-    rewriters = [Rewriter({var: rest * copies + copy}) for copy in range(copies)]
-    stores = dict.fromkeys(store.rewritten(rewrite) for rewrite in rewriters for store in kernel.stores)
-    outer = tuple(x for old in kernel.outer if isinstance(x := rest if old is var else old, Var))
-    return Loops(args=kernel.args, stores=tuple(stores), outer=outer)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from truefuse.backends.cuda import scalars, sharing, tma
+from truefuse.backends.cuda.direction import in_either_order
 from truefuse.backends.cuda.emitter import Emitter, Term, flattened
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.overlap import preload, wait_for_inputs
@@ -133,13 +134,10 @@ class Writer:
         """Runs over every `pace`-th of this block's tiles."""
         t, e = self.t, self.e
         if not t.resident:
-            yield self._locate(self._first_tile())
+            yield self._locate(sharing.tile_of_block(e, t.split))
             return
         with e.loop(first, e.size(self.count), pace * t.resident * self.gpu.processors, options=options) as tile:
             yield self._locate(tile)
-
-    def _first_tile(self) -> Term:
-        return self.e.let(self.e.as_index("tl.program_id(0)") + f" // {self.t.split}" * (self.t.split > 1), name="tile")
 
     def _rows(self) -> list[tuple[Var, int]]:
         return [*zip(self.kernel.m, self.t.box)] or [(self.m, self.t.m)]
@@ -149,7 +147,7 @@ class Writer:
         t, e, kernel, n, rows = self.t, self.e, self.kernel, self.strips[0].var, self._rows()
         a, b = (sym.hint(x.arg.size) if isinstance(x, Load) else 0 for x in (kernel.a, kernel.b))
         order = [(self.batch, 1), *([*rows, (n, t.n)] if a >= b else [(n, t.n), *rows])]
-        e.bind(number := sym.loop_var("tile", self.count), tile)
+        e.bind(number := sym.loop_var("tile", self.count), in_either_order(e, kernel, tile, self.count))
         places = sym.unflatten(number, [sym.ceildiv(var.extent, side) for var, side in order])
         corner = {var: place * side for (var, side), place in zip(order, places)}
         self.corner = corner | {strip.var: corner[n] + strip.start for strip in self.strips} | {self.lane: 0}

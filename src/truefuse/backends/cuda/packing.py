@@ -48,7 +48,7 @@ class Packed:
             source, (at // self.plane * count + lane) * self.plane + at % self.plane, body.inside([lane], [count])
         )
         pack = Loops(args=args, stores=(Store(packed, at * pixel + lane, planar),), outer=(at, lane))
-        gather = Gather(self.channel, count, self.paired).render(
+        gather = Gather(((self.channel, count),), self.paired).render(
             kernel.rewritten(Rewriter(visit=repointed), args=args), gpu
         )
         scratch = (Scratch(Space.SLOT, packed.dtype, packed.size),)

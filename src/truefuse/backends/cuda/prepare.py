@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 from truefuse import ops
+from truefuse.backends.cuda.gpu import Gpu
+from truefuse.backends.cuda.masks import bound_keys
+from truefuse.backends.cuda.partial_sums import leave_sums_to_norms
 from truefuse.backends.cuda.sorting import select_in_chunks
 from truefuse.ir import DType, Graph, Node, Op, Size, Value, primitives, sym
-from truefuse.ir.graph import emit
 from truefuse.ops.shape import replaced
 from truefuse.passes import simplify
 from truefuse.passes.attention import WIDEST_HEAD, expand_attention
 from truefuse.passes.groups import join_groups
 from truefuse.passes.rewrite import Facts, rewrite, rule
+from truefuse.schedule.lowering import Lowering, Read
+from truefuse.schedule.roots import base_of
 
 _VECTOR_BYTES = 16
 _WIDE_GROUP = 32
+_MANY_READS = 1 << 24
+"""A convolution that reads this many elements, repeats included, can pay for a kernel that speeds it up."""
 
 
-def prepare(graph: Graph) -> Graph:
+def prepare(graph: Graph, gpu: Gpu) -> Graph:
     rules = (
         expand_wide_attention,
+        bound_keys,
         widen_combining_scatter,
         select_in_chunks,
         fold_taps_into_channels,
+        fold_taps_into_filters,
         merge_narrow_groups,
         pad_channels,
+        store_rearranged_image,
         pad_depth,
+        leave_sums_to_norms(graph, gpu),
     )
     return rewrite(rewrite(graph, rules), [simplify.flatten_concats, simplify.merge_views])
 
@@ -64,7 +74,7 @@ def fold_taps_into_channels(node: Node, facts: Facts) -> Value | None:
     padded = primitives.view(
         pixels, (*pixels.shape[:-2], row // pixel, pixel), lambda *i: (*i[:-2], i[-2] - before, i[-1]), 0
     )
-    flat = _stored(primitives.reshape(padded, (*pixels.shape[:-2], row)))
+    flat = primitives.copy(primitives.reshape(padded, (*pixels.shape[:-2], row)))
     runs = primitives.view(
         flat, (x.shape[0], run, *x.shape[2:-1], columns), lambda n, j, *i: (n, *i[:-1], i[-1] * stride * pixel + j)
     )
@@ -73,6 +83,40 @@ def fold_taps_into_channels(node: Node, facts: Facts) -> Value | None:
     runs, spread = (ops.pad(v, _at_end(v, 1, depth - run)) for v in (runs, spread))
     strides, padding = (*node["stride"][:-1], 1), (*node["padding"][:-1], (0, 0))
     return primitives.conv(runs, spread, strides, padding, node["dilation"], 1)
+
+
+@rule(Op.CONV)
+def fold_taps_into_filters(node: Node, facts: Facts) -> Value | None:
+    """With few filters, each tap of a row becomes a filter too, so a pixel is read once for each row of taps."""
+    x, weight = node.inputs
+    if not (_is_dense_float(node) and sym.is_static(*weight.shape)) or x.ndim < 3 or _reads(node) < _MANY_READS:
+        return None
+    filters, taps = sym.hint(weight.shape[0]), sym.hint(weight.shape[-1])
+    if taps < 3 or filters * taps > _WIDE_GROUP or 4 * filters > sym.hint(x.shape[1]) or node["stride"][-1] != 1:
+        return None
+    spread = primitives.reshape(ops.moveaxis(weight, -1, 0), (taps * filters, *weight.shape[1:-1], 1))
+    spacing, (before, _) = node["dilation"][-1], node["padding"][-1]
+    sums = primitives.conv(x, spread, node["stride"], (*node["padding"][:-1], (0, 0)), node["dilation"], 1)
+    shifted = primitives.view(
+        _improved(sums, facts),
+        (*node.output.shape, taps),
+        lambda n, o, *i: (n, i[-1] * filters + o, *i[:-2], i[-2] + i[-1] * spacing - before),
+        0,
+    )
+    return primitives.reshape(primitives.reduce(shifted, "add", [x.ndim]), node.output.shape)
+
+
+@rule(Op.CONV)
+def store_rearranged_image(node: Node, facts: Facts) -> Value | None:
+    """The copy engine cannot follow a pixel shuffle or a reflection. The image's producer can mostly write it so."""
+    x, weight = node.inputs
+    if not _is_dense_float(node) or _reads(node) < _MANY_READS:
+        return None
+    read = Lowering({base_of(x)}).read(x, primitives.axis_indices(x.shape))
+    moving = (atom for at in getattr(read, "at", ()) for atom in sym.atoms(at) if atom.vars != sym.symbols(atom))
+    if isinstance(read, Read) and all(isinstance(atom, sym.Var) for atom in moving):
+        return None
+    return node.clone([primitives.copy(x), weight]).output
 
 
 @rule(Op.CONV)
@@ -106,13 +150,21 @@ def pad_depth(node: Node, facts: Facts) -> Value | None:
     return node.clone([_with_zeros(a, a.ndim - 1, extra), _with_zeros(b, b.ndim - 2, extra)]).output if extra else None
 
 
+def _improved(conv: Value, facts: Facts) -> Value:
+    """Rules are tried again only on the value that one gives, so a convolution inside it takes them here."""
+    for each in (pad_channels, store_rearranged_image):
+        conv = found if isinstance(found := each.apply(conv.node, facts), Value) else conv
+    return conv
+
+
+def _reads(conv: Node) -> int:
+    return (
+        sym.hint(conv.output.size) // sym.hint(conv.output.shape[1]) * sym.hint(sym.product(conv.inputs[1].shape[1:]))
+    )
+
+
 def _at_end(x: Value, axis: int, after: Size) -> list[tuple[Size, Size]]:
     return [(0, after if i == axis else 0) for i in range(x.ndim)]
-
-
-def _stored(x: Value) -> Value:
-    """A copy, which a template that reads it will find in memory."""
-    return emit(Op.ELEMENTWISE, [x], [(x.dtype, x.shape)], fn="cast").output
 
 
 def _with_zeros(x: Value, axis: int, count: int) -> Value:

@@ -108,10 +108,14 @@ def spelled(node: Apply, args: Sequence[str]) -> str:
 
 
 def as_helper(node: Apply) -> tuple[str, tuple[Scalar, ...]] | None:
-    """The device function that computes all of an activation's `node` at once, and its arguments."""
+    """The device function that computes `node`, at times with its operands, and that function's arguments."""
     for fn in ("erf", "tanh"):
         if (x := _under(_beside(node, "add", 1), fn)) is not None:
             return f"one_plus_{fn}", (x,)
+    if node.fn == "tanh" and node.dtype is DType.F32:
+        return "tanh", node.args
+    if node.fn == "div" and isinstance(divisor := node.args[1], Const) and _is_correctable(divisor):
+        return "over_constant", (*node.args, const(1 / divisor.value, DType.F32))
     if node.fn == "div" and (x := _under(_beside(node.args[1], "add", 1), "exp")) is not None:
         return "over_one_plus_exp", (node.args[0], x)
     if node.fn == "mul" and (x := _beside(node.args[0], "mul", 0.5)) is not None:
@@ -119,6 +123,11 @@ def as_helper(node: Apply) -> tuple[str, tuple[Scalar, ...]] | None:
         if scaled is not None and _beside(scaled, "mul", math.sqrt(0.5)) is x:
             return "gelu", (x,)
     return None
+
+
+def _is_correctable(divisor: Const) -> bool:
+    """A power of two needs no correction, and one goes wrong where all the bits of the significand are set."""
+    return divisor.dtype is DType.F32 and 1 < divisor.value < 2**31 and 0.5 < math.frexp(divisor.value)[0] < 1 - 2**-24
 
 
 def _under(node: Scalar | None, fn: str) -> Scalar | None:

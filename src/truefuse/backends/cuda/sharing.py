@@ -18,6 +18,10 @@ def scratch(tiles: Size, split: int, size: int) -> list[Scratch]:
     return [Scratch(Space.SLOT, DType.F32, tiles * split * size), Scratch(Space.ZEROED, DType.I32, tiles)] * (split > 1)
 
 
+def tile_of_block(e: Emitter, split: int) -> Term:
+    return e.let(e.as_index("tl.program_id(0)") + f" // {split}" * (split > 1), name="tile")
+
+
 @contextlib.contextmanager
 def in_last_block(
     e: Emitter, kernel: Kernel, tile: Term, split: int, held: Sequence[tuple[Term, str]]

@@ -34,17 +34,23 @@ class Scratch:
 
 @dataclass(frozen=True)
 class Rendered:
-    """A kernel's source. Its arguments are the kernel's own pointers, `scratch`, `symbols` and `maps`."""
+    """A kernel's source. Its arguments are the kernel's own pointers, `scratch`, `scalars` and `maps`."""
 
     entry: str
     source: str
     blocks: Size
     pointers: int
     scratch: tuple[Scratch, ...]
-    symbols: tuple[Size, ...]
+    scalars: tuple[Size, ...]
     maps: tuple[TensorMap, ...]
+    is_reversible: bool = False
+    """If so, the last of the scalars says whether it runs backwards."""
     before: Rendered | None = None
     """A kernel with the same arguments, which runs first and fills the scratch space."""
+
+    @property
+    def parameter_count(self) -> int:
+        return self.pointers + len(self.scalars) + sum(map(_parameters_of, self.maps))
 
 
 def finish(
@@ -62,6 +68,7 @@ def finish(
     pointers = [*(arg.dtype for arg in kernel.args), *(extra.dtype for extra in scratch)]
     signature = {f"arg{i}": f"*{scalars.signature_name(dtype)}" for i, dtype in enumerate(pointers)}
     signature |= {f"size{i}": "i64" for i in range(len(e.symbols))}
+    signature |= {"backwards": "i32"} if e.is_reversible else {}
     plain = ", ".join(signature)
     statements = textwrap.indent("\n".join(["prefetch_maps()"] * bool(maps) + e.lines), "    ")
     functions = helpers.called_by(statements, [*e.functions, _prefetch_maps(len(signature), maps)])
@@ -96,12 +103,18 @@ def finish(
         f"def launch_{entry}({plain}):\n{caveat * is_boxed}"
         f"    {entry}[({host(blocks)},)]({plain}{descriptors}, **OPTIONS)\n",
     ]
-    return Rendered(entry, "\n\n\n".join(parts), blocks, len(pointers), tuple(scratch), e.symbols, tuple(maps))
+    source, numbers = "\n\n\n".join(parts), (*e.symbols, *[0] * e.is_reversible)
+    return Rendered(entry, source, blocks, len(pointers), tuple(scratch), numbers, tuple(maps), e.is_reversible)
+
+
+def _parameters_of(x: TensorMap) -> int:
+    """The descriptor, and then its shape and strides."""
+    return 1 + 2 * len(x.shape)
 
 
 def _prefetch_maps(first: int, maps: Sequence[TensorMap]) -> str:
-    """Triton gives no descriptor's address, so the PTX names the kernel's parameters. Each map takes several."""
-    positions = list(itertools.accumulate((1 + 2 * len(x.shape) for x in maps), initial=first))[:-1]
+    """Triton gives no descriptor's address, so the PTX names the kernel's parameters."""
+    positions = list(itertools.accumulate(map(_parameters_of, maps), initial=first))[:-1]
     steps = (
         f"mov.b64 at, {_ENTRY}_param_{i}; cvta.param.u64 at, at; @first prefetch.tensormap [at];" for i in positions
     )

@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truefuse.backends.cuda import scalars
+from truefuse.backends.cuda import scalars, sharing
 from truefuse.backends.cuda.emitter import Emitter, Term, Tile
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.matmul import Strip, Tiles, Writer
@@ -62,7 +62,13 @@ class Specialised(Tiles):
             e.line(f"{name} = gl.allocate_shared_memory(tl.int64, [{count}, 1], hopper.mbarrier.MBarrierLayout())")
             e.line(f"for i in gl.static_range({count}):", f"    hopper.mbarrier.init({name}.index(i), 1)")
         prefetch_weights(e, kernel, gpu, main.blocks)
-        shared = [*(f"size{i}" for i in range(len(kernel.symbols))), *stages, *barriers]
+        e.is_reversible = team.e.is_reversible
+        shared = [
+            *(f"size{i}" for i in range(len(kernel.symbols))),
+            *["backwards"] * e.is_reversible,
+            *stages,
+            *barriers,
+        ]
         pointers = [f"arg{i}" for i in range(len(kernel.args) + 2 * (self.split > 1))]
         maps = [f"map{i}" for i in range(len(fetcher.maps))]
         e.functions += [
@@ -116,7 +122,7 @@ class _Fetcher(_Role):
         early = min(t.stages, steps) if isinstance(steps, int) and isinstance(b, Load) and b.arg.constant else 0
         if early:
             with e.block():
-                self._locate(self._first_tile())
+                self._locate(sharing.tile_of_block(e, t.split))
                 with self._each_step(early) as at:
                     self._fetch_right(e.let(f"tl.cast({at}, tl.int32)", name="stage"), "True")
         e.line("gdc_wait()", "gdc_launch_dependents()")

@@ -13,7 +13,7 @@ from truefuse.engine.plan import TensorMap
 from truefuse.ir import Size, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Load, NonNegative, Scalar
-from truefuse.schedule.kernel import Contraction, Vars, extent, merged
+from truefuse.schedule.kernel import Contraction, Vars, extent, merged, position
 
 _MOST_AXES = 5
 _LONGEST_SIDE = 256
@@ -50,7 +50,7 @@ def _matrix(arg: Arg, offset: Size, groups: tuple[Vars, ...]) -> Described | Non
     for group, var in zip(groups, flat):
         if (stride := sym.coefficient_of(offset, var)) is None:
             return None
-        axes.append(Axis(var.extent, stride, 1, _position(group)))
+        axes.append(Axis(var.extent, stride, 1, position(group)))
     return _described(arg, sym.substitute(offset, dict.fromkeys(flat, 0)), axes)
 
 
@@ -67,7 +67,7 @@ def image(kernel: Contraction, box: tuple[int, ...], depth: int) -> Described | 
     blocks, offset, axes = {**dict(zip(kernel.m, box)), kernel.k[-1]: depth}, a.offset, []
     # Groups lie side by side along the channels.
     channels = (*kernel.batch, kernel.k[-1])
-    spans: list[tuple[Size, Size]] = [*ranges.items(), (_position(channels), extent(channels))]
+    spans: list[tuple[Size, Size]] = [*ranges.items(), (position(channels), extent(channels))]
     # Taps come before the pixels, so that the box and the channels are the last axes.
     taps = [tap for tap in kernel.k[:-1] if not any(tap in at.vars and at.vars & set(kernel.m) for at in ranges)]
     undescribed, skipped = set[Size](ranges), list[Axis]()
@@ -96,10 +96,6 @@ def image(kernel: Contraction, box: tuple[int, ...], depth: int) -> Described | 
     size = axes[-1].size + sym.total((x.size - 1) * x.stride for x in skipped)
     at = axes[-1].at + sym.total(x.at * x.stride for x in skipped)
     return _described(a.arg, offset, [*axes[:-1], dataclasses.replace(axes[-1], size=size, at=at)])
-
-
-def _position(group: Vars) -> Size:
-    return sym.flatten(group, [var.extent for var in group])
 
 
 @functools.lru_cache(64)

@@ -1,0 +1,56 @@
+"""Works out which keys each query can see, so that attention skips the blocks that its mask hides."""
+
+from __future__ import annotations
+
+import math
+
+from truefuse import ops
+from truefuse.ir import DType, Node, Op, Value, primitives, sym
+from truefuse.ir.graph import emit
+from truefuse.passes.attention import hiding_bias
+from truefuse.passes.rewrite import Facts, number, rule
+from truefuse.schedule.roots import VIEWS
+
+SHORTEST_TRIMMED = 512
+_FEWEST_SHARERS = 4
+_DEEPEST = 10
+
+
+@rule(Op.ATTENTION)
+def bound_keys(node: Node, facts: Facts) -> Value | None:
+    """The bounds depend on the mask alone, so all heads and all layers that share it share them too."""
+    if len(node.inputs) != 4 or node["causal"] or sym.hint(node.inputs[1].shape[-2]) < SHORTEST_TRIMMED:
+        return None
+    bias, hiding = node.inputs[3], hiding_bias(node.output.dtype)
+    mask = _unrepeated(bias)
+    is_shared = sym.hint(mask.size) * _FEWEST_SHARERS <= sym.hint(bias.size)
+    if 1 in mask.shape[-2:] or not is_shared or not _may_hide(mask, hiding):
+        return None
+    # Against the row's best key, because a row whose keys are all equally low sees them all. A NaN hides nothing.
+    wide = ops.widen(mask)
+    hidden = wide - ops.max(wide, -1, keepdims=True) <= hiding / 2
+    key = ops.cast(ops.positions(mask.shape, -1), DType.I32)
+    first = ops.min(ops.where(hidden, DType.I32.highest, key), -1)
+    end = ops.max(ops.where(hidden, 0, key + 1), -1)
+    bounds = [primitives.broadcast_to(x, bias.shape[:-1]) for x in (first, end)]
+    return emit(Op.ATTENTION, [*node.inputs, *bounds], [(node.output.dtype, node.output.shape)], **node.attrs).output
+
+
+def _unrepeated(x: Value) -> Value:
+    """`x` with size 1 along the axes on which it only repeats itself."""
+    if x.node.op is not Op.VIEW:
+        return x
+    moving = sym.variables(*x.node["at"])
+    shape = [size if i in moving else 1 for i, size in zip(primitives.axis_indices(x.shape), x.shape)]
+    return primitives.view(x.node.inputs[0], shape, lambda *_: x.node["at"], x.node["fill"])
+
+
+def _may_hide(mask: Value, hiding: float) -> bool:
+    """Whether the mask is an input or has a very low number in its making, unlike a learnt bias."""
+    frontier = {mask}
+    for _ in range(_DEEPEST):
+        if any(x.node.op in (Op.INPUT, Op.CONSTANT) or (number(x) or math.inf) <= hiding for x in frontier):
+            return True
+        steps = (x.node for x in frontier if x.node.op in (*VIEWS, Op.ELEMENTWISE))
+        frontier = {x for node in steps for x in node.inputs if x.dtype.is_float}
+    return False
