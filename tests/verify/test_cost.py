@@ -210,6 +210,7 @@ MIXED = {
     "weight for each sample": lambda x: x * SQUARE[..., None, None],
     "batch as weights": lambda x: F.conv2d(x, x),
     "stack": lambda x: torch.stack([x] * 8, -5),
+    "channels of one image": lambda x: F.pixel_unshuffle(x[:, 0], 2),
     "unknown operator": lambda x: x.flip(0),
     "random": lambda x: F.dropout(x),
 }

@@ -28,7 +28,7 @@ def can_run_ahead(module: fx.GraphModule) -> bool:
     def is_plain(node: fx.Node) -> bool:
         if isinstance(node.target, OpOverload):
             return node.target.namespace == "aten" and not is_random(node)
-        return node.op != "call_function" or node.target.__module__ in ("_operator", "math", "torch")
+        return node.op != "call_function" or getattr(node.target, "__module__", "") in ("_operator", "math", "torch")
 
     return not torch.is_autocast_enabled("cpu") and all(map(is_plain, module.graph.nodes))
 

@@ -58,12 +58,13 @@ def _keeps_apart(node: fx.Node, batched: set[fx.Node]) -> bool:
         return all(span == (x in batched) for x, span in spans.items())
     if not batched.issuperset(first) or not batched.isdisjoint(others):
         return False
-    shape = _shape(first[0])
+    if (shape := _shape(first[0]))[:1] != result[:1]:
+        return False
     if _ALONG_AXES.fullmatch(op._opname):
         axes = leaves([bound[name] for name in ("dim", "dim0", "dim1", "start_dim") if name in bound])
         return bool(axes) and all(type(x) is int and x not in (0, -len(shape), -len(result)) for x in axes)
     if op._opname in _RESHAPES:
-        return isinstance(node.args[-1], list | tuple) and result[0] == shape[0]
+        return isinstance(node.args[-1], list | tuple)
     if op._opname == "permute":
         return bound["dims"][0] in (0, -len(shape))
     if op._opname == "pad":

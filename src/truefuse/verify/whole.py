@@ -184,7 +184,7 @@ class _Checker:
         if is_costly(self.subject):
             if any(verdicts[position].gross for position in failed):
                 return verdicts  # level 3 follows in any case
-            if start := reference.first_samples(probe.inputs):
+            if not tap and (start := reference.first_samples(probe.inputs)):
                 # The other samples lie no further from the precise run than the source's whole error, and that is at
                 # least its error on these. So what passes with one multiple less would pass the full test.
                 early = {i: judge(i, _spliced(reference, start[i], pairs[i][1]), MULTIPLE - 1) for i in failed}
