@@ -170,6 +170,17 @@ def windowed(m):
 
 
 @program
+def long_attention(m):
+    """Heads that share their keys, a depth that is no power of two, and more keys than the stages hold."""
+    length = sym.symbol("length", 1, 4096, 410)
+    q, k, v = m.input(F16, 1, 2, 270, 40), m.input(F16, 1, 1, length, 40), m.input(F16, 1, 1, length, 16)
+    k, v = (ops.view(x, (1, 2, *x.shape[2:]), lambda n, h, *rest: (n, 0, *rest)) for x in (k, v))
+    both = m.input(F16, 2, 300, 2, 2, 32)
+    keys, values = (ops.view(both, (2, 4, 300, 32), lambda n, h, s, d, i=i: (n, s, i, h // 2, d)) for i in range(2))
+    return [ops.attention(q, k, v, causal=True), ops.attention(m.input(F16, 2, 4, 65, 32) * 2, keys, values) + 1]
+
+
+@program
 def wide_window(m):
     return [m.conv(m.conv(m.conv(m.input(F16, 1, 32, 8, 12), 32, 1), 32, 7, groups=32), 16, 1)]
 

@@ -18,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from truefuse.ir.scalar import SCALAR_OPS
 
 PATIENCE = 20
-changed = threading.Condition()
+changed, in_flight = threading.Condition(), threading.local()
 
 
 def number(x):
@@ -64,7 +64,10 @@ class Cell:
     """A stage or a barrier."""
 
     def __init__(self):
-        self.phase, self.arrivals, self.bytes, self.data = 0, 1, 0, None
+        self.phase, self.bytes, self.data = 0, 0, None
+
+    def init(self, arrivals):
+        self.arrivals = self.needed = number(arrivals)
 
     def reshape(self, shape):
         return View(lambda: self.data.reshape(shape))
@@ -72,9 +75,9 @@ class Cell:
     def signal(self, arrivals=0, size=0):
         with changed:
             self.arrivals, self.bytes = self.arrivals - arrivals, self.bytes + size
-            assert self.arrivals >= 0, "a barrier got two arrivals in one phase"
+            assert self.arrivals >= 0, "a barrier got too many arrivals in one phase"
             if self.arrivals == self.bytes == 0:
-                self.phase, self.arrivals = self.phase ^ 1, 1
+                self.phase, self.arrivals = self.phase ^ 1, self.needed
                 changed.notify_all()
 
     def wait(self, phase):
@@ -95,20 +98,30 @@ def allocate(dtype, shape, layout):
     return types.SimpleNamespace(index=lambda i: cells[number(i)])
 
 
-def copy(descriptor, at, barrier, stage, pred):
+def copy(descriptor, at, barrier, stage, pred=True):
     if number(pred):
         stage.data = descriptor.load(at)
         barrier.signal(size=-stage.data.handle.data.nbytes)
 
 
+class Product:
+    """It has no value until its warp group has waited for it."""
+
+    def __init__(self, a, b, acc, is_async, use_acc=True):
+        self.operands, self.value = (a, b, acc), None
+        in_flight.__dict__.setdefault("products", []).append(self)
+
+    def finish(self):
+        self.value = tl.dot(*(x.read() if isinstance(x, View | Product) else x for x in self.operands))
+
+    def read(self):
+        return self if self.value is None else self.value
+
+
 def product_wait(allowed, deps):
-    """An accumulator is its value and the products that are still in flight."""
-    results = []
-    for value, pending in deps:
-        done = len(pending) - allowed // len(deps)
-        for a, b in pending[:done]:
-            value = tl.dot(a.read(), b.read(), value)
-        results.append((value, pending[done:]) if allowed else value)
+    while len(getattr(in_flight, "products", ())) > allowed:
+        in_flight.products.pop(0).finish()
+    results = [x.read() if isinstance(x, Product) else x for x in deps]
     return results if len(results) > 1 else results[0]
 
 
@@ -126,9 +139,9 @@ def namespace():
     space, renamed = types.SimpleNamespace, {"round": "rint", "rem": "fmod"}
     barriers = space(
         MBarrierLayout=nothing,
-        init=nothing,
+        init=Cell.init,
         wait=Cell.wait,
-        expect=lambda barrier, size, pred: number(pred) and barrier.signal(1, size),
+        expect=lambda barrier, size, pred=True: number(pred) and barrier.signal(1, size),
         arrive=lambda barrier, pred=True: number(pred) and barrier.signal(1),
     )
     return {
@@ -148,10 +161,12 @@ def namespace():
             )
         ),
         "gl": space(
-            **dict.fromkeys(["BlockedLayout", "SliceLayout", "NVMMADistributedLayout", "constexpr"], nothing),
+            **dict.fromkeys(["BlockedLayout", "SliceLayout", "NVMMADistributedLayout"], nothing),
+            **dict.fromkeys(["DotOperandLayout", "constexpr"], nothing),
+            **{name: lambda *args, name=name: getattr(tl, name)(*args) for name in ("max", "min", "sum")},
             arange=lambda start, stop, layout: tl.arange(start, stop),
             zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
-            full=lambda *args: tl.full(*args),
+            full=lambda *args: tl.full(*args[:3]),
             broadcast=lambda *args: tl.broadcast(*args),
             convert_layout=lambda x, layout: x,
             static_range=range,
@@ -161,8 +176,8 @@ def namespace():
         "hopper": space(
             mbarrier=barriers,
             tma=space(async_copy_global_to_shared=copy),
-            warpgroup_mma_init=lambda x: x if isinstance(x, tuple) else (x, []),
-            warpgroup_mma=lambda a, b, acc, is_async: (acc[0], [*acc[1], (a, b)]),
+            warpgroup_mma_init=lambda x: x,
+            warpgroup_mma=Product,
             warpgroup_mma_wait=product_wait,
         ),
     }

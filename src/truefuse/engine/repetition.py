@@ -17,7 +17,7 @@ def steady_body(loop: Loop) -> Segment | None:
 
 
 def repeated(loop: Loop, count: int) -> Segment:
-    """It reads all of the body's inputs, and gives the bool and the carried values of the last trip, then each trip's rows.
+    """It reads the body's inputs, and gives the last trip's bool and carried values, and then each trip's rows.
 
     Between trips those values lie in two sets of slots, which take turns.
     """

@@ -21,7 +21,7 @@ from truefuse.schedule.body import Fold, Rewriter
 from truefuse.schedule.kernel import Attention, extent
 
 _LOG2_E = math.log2(math.e)
-_NO_SCORE = 'float("-inf")'
+NO_SCORE = 'float("-inf")'
 
 
 @dataclass(frozen=True)
@@ -38,38 +38,100 @@ class Flash:
     def render(self, kernel: Attention, gpu: Gpu) -> Rendered:
         kernel = _heads_as_queries(kernel)
         mapping, (head,) = flattened(head=kernel.batch)
-        return _Writer(self, kernel.rewritten(Rewriter(mapping), batch=(head,))).render(gpu)
+        return _Writer(self, kernel.rewritten(Rewriter(mapping), batch=(head,)), Emitter(kernel)).render(gpu)
 
 
-class _Writer:
-    def __init__(self, flash: Flash, kernel: Attention) -> None:
-        self.f, self.kernel, self.e = flash, kernel, Emitter(kernel)
-        self.depth, self.width = _padded(kernel.depth), _padded(kernel.width)
+class Softmax:
+    """The statements that do not depend on how the keys and values are fetched and multiplied."""
+
+    def __init__(self, flash: Flash, kernel: Attention, e: Emitter) -> None:
+        self.f, self.kernel, self.e = flash, kernel, e
+        self.depth, self.width = padded(kernel.depth), padded(kernel.width)
         # A positive scale keeps the order of the scores, so it can wait until the largest has been taken off.
         self.scales_late = kernel.bias is None and kernel.scale > 0
         self.base = _LOG2_E * (kernel.scale if self.scales_late else 1)
+        self.tiles = sym.ceildiv(kernel.query.extent, flash.queries)
+        self.blocks = self.tiles * extent(kernel.batch) * flash.split
 
-    def render(self, gpu: Gpu) -> Rendered:
-        f, kernel, e, rows, (head,) = self.f, self.kernel, self.e, self.f.queries, self.kernel.batch
-        tiles = sym.ceildiv(kernel.query.extent, rows)
-        blocks = tiles * head.extent * f.split
-        tile = sharing.tile_of_block(e, f.split)
+    def locate(self) -> tuple[Term, Term, Term]:
+        """This block's tile, its head and its first query."""
+        kernel, e, (head,) = self.kernel, self.e, self.kernel.batch
+        tile = sharing.tile_of_block(e, self.f.split)
         if kernel.causal or kernel.end is not None:
             # The last rows have the most keys, so they start first.
             heads = e.size(head.extent)
-            own, first = f"{tile} % {heads}", f"({e.size(tiles - 1)} - {tile} // {heads})"
+            own, first = f"{tile} % {heads}", f"({e.size(self.tiles - 1)} - {tile} // {heads})"
         else:
-            own, first = f"{tile} // {e.size(tiles)}", f"{tile} % {e.size(tiles)}"
-        e.bind(head, e.let(own, name="head"))
-        start = e.let(f"{first} * {rows}", name="first")
+            own, first = f"{tile} // {e.size(self.tiles)}", f"{tile} % {e.size(self.tiles)}"
+        e.bind(head, number := e.let(own, name="head"))
+        return tile, number, e.let(f"{first} * {self.f.queries}", name="first")
+
+    def visible(self, start: Term) -> tuple[str, str]:
+        """The keys that some row of the tile may see, from the start of a block."""
+        kernel, e, keys, count = self.kernel, self.e, self.f.keys, self.e.size(self.kernel.key.extent)
+        if kernel.first is None or kernel.end is None:
+            end = self._last_visible()
+            return "0", f"tl.minimum({start} + {self.f.queries}, {end})" if kernel.causal else end
+        # No kernel goes out of bounds, whatever the memory holds.
+        first, end = (
+            e.as_index(f"tl.minimum(tl.maximum(tl.{fold.combine}({e.along(kernel.query, fold)}), 0), {count})")
+            for fold in (Fold("min", (kernel.query,), kernel.first), Fold("max", (kernel.query,), kernel.end))
+        )
+        return e.let(f"{first} // {keys} * {keys}", name="begin").text, e.let(end, name="end").text
+
+    def _last_visible(self) -> str:
+        """Where the keys end, less the tail that a mask hides from every row: padding, or a cache's unfilled part."""
+        kernel, e, count = self.kernel, self.e, self.kernel.key.extent
+        if kernel.bias is None or kernel.query in kernel.bias.vars or sym.hint(count) < SHORTEST_TRIMMED:
+            return e.size(count).text
+        end, pace = e.let(e.as_index("0"), name="end"), min(power_of_two(sym.hint(count)), 2048)
+        with e.loop(0, e.size(count), pace) as at:
+            key = e.bind_tile(kernel.key, at.text, pace, 1, 2)
+            seen = f"({e.value(kernel.bias)} != {NO_SCORE}) & ({key} < {e.size(count)})"
+            e.line(f"{end} = tl.maximum({end}, tl.max(tl.where({seen}, {key} + 1, 0)))")
+        return end.text
+
+    def weigh(self, product: str, query: Term, key: Term, masked: bool) -> tuple[Term, Term]:
+        """Updates `top` and `total`. Gives the block's weights, and the factor by which the earlier ones fade."""
+        kernel, e = self.kernel, self.e
+        scores = e.let(product + f" * {kernel.scale!r}" * (not self.scales_late), name="scores")
+        if kernel.bias is not None:
+            e.line(f"{scores} = {scores} + {e.value(kernel.bias)}")
+        if masked:
+            seen = f"({key} < {e.size(kernel.key.extent)})" + f" & ({key} <= {query})" * kernel.causal
+            e.line(f"{scores} = tl.where({seen}, {scores}, {NO_SCORE})")
+        peak = e.let(f"tl.maximum(top, tl.max({scores}, 1))", name="peak")
+        shift = self.shift(peak)
+        # A mask of the most negative float would overflow if it were scaled to base 2 before the subtraction.
+        weights = e.let(f"quick_exp2(({scores} - {shift}[:, None]) * {self.base!r})", name="weights")
+        fade = e.let(f"quick_exp2((top - {shift}) * {self.base!r})", name="fade")
+        e.line(f"total = total * {fade} + tl.sum({weights}, 1)", f"top = {peak}")
+        return weights, fade
+
+    def shift(self, peak: Term) -> Term:
+        """What is taken off the scores: the largest, unless the row has seen no key yet."""
+        if self.kernel.bias is None and self.f.split == 1:
+            return peak
+        return self.e.let(f"tl.where({peak} == {NO_SCORE}, 0.0, {peak})", name="shift")
+
+    def normaliser(self) -> str:
+        may_be_empty = self.kernel.bias is not None or sym.bounds(self.kernel.key.extent)[0] == 0
+        is_zeroed = may_be_empty and self.kernel.masked_rows == "zero"
+        return "(1.0 / tl.where(total == 0, 1.0, total))" if is_zeroed else "(1.0 / total)"
+
+
+class _Writer(Softmax):
+    def render(self, gpu: Gpu) -> Rendered:
+        f, kernel, e, rows = self.f, self.kernel, self.e, self.f.queries
+        tile, _, start = self.locate()
         query = e.bind_tile(kernel.query, start.text, rows, 0, 2)
         e.bind_tile(kernel.width, "0", self.width, 1, 2)
-        wait_for_inputs(e, kernel, gpu, blocks)
+        wait_for_inputs(e, kernel, gpu, self.blocks)
         with e.block():
             e.bind_tile(kernel.depth, "0", self.depth, 1, 2)
             q = e.operand(kernel.q, kernel.dtype, (rows, self.depth))
         e.line(
-            f"top = tl.full(({rows},), {_NO_SCORE}, tl.float32)",
+            f"top = tl.full(({rows},), {NO_SCORE}, tl.float32)",
             f"total = tl.zeros(({rows},), tl.float32)",
             f"acc = tl.zeros(({rows}, {self.width}), tl.float32)",
         )
@@ -77,24 +139,18 @@ class _Writer:
             with e.loop(begin, stop, f.keys) as at:
                 self._step(q, query, e.let(f"tl.multiple_of({at}, {f.keys})"), masked)
         with self._when_whole(tile):
-            may_be_empty = kernel.bias is not None or sym.bounds(kernel.key.extent)[0] == 0
-            if may_be_empty and kernel.masked_rows == "zero":
-                e.line("total = tl.where(total == 0, 1.0, total)")
-            e.store_results(kernel, e.let("acc * (1.0 / total)[:, None]", (rows, self.width)))
-        scratch = sharing.scratch(tiles * head.extent, f.split, rows * (self.width + 2))
-        return finish("attention", e, kernel, blocks, f.warps, scratch, num_stages=f.stages)
+            e.store_results(kernel, e.let(f"acc * {self.normaliser()}[:, None]", (rows, self.width)))
+        scratch = sharing.scratch(self.blocks // f.split, f.split, rows * (self.width + 2))
+        return finish("attention", e, kernel, self.blocks, f.warps, scratch, num_stages=f.stages)
 
     def _spans(self, start: Term) -> list[tuple[str, str, bool]]:
         """The ranges of keys to go through, and whether a block in each can hold keys that its rows must not see."""
         f, kernel, e = self.f, self.kernel, self.e
         count = e.size(kernel.key.extent)
-        begin, end = self._visible()
+        begin, end = self.visible(start)
         plain = f"{count} // {f.keys} * {f.keys}"
         if kernel.causal:
-            plain, end = (
-                f"tl.minimum({start}, {count}) // {f.keys} * {f.keys}",
-                f"tl.minimum({start} + {f.queries}, {end})",
-            )
+            plain = f"tl.minimum({start}, {count}) // {f.keys} * {f.keys}"
         if f.split > 1:
             share = e.let(f"({end} - {begin} + {f.split * f.keys - 1}) // {f.split * f.keys} * {f.keys}", name="share")
             begin = e.let(f"{begin} + tl.program_id(0) % {f.split} * {share}", name="begin").text
@@ -105,63 +161,17 @@ class _Writer:
         # In a long row, the blocks that need no mask get a loop of their own.
         return [(begin, f"tl.minimum({plain}, {end})", False), (f"tl.maximum({plain}, {begin})", end, True)]
 
-    def _visible(self) -> tuple[str, str]:
-        """The keys that some row of the tile may see, from the start of a block."""
-        kernel, e, keys = self.kernel, self.e, self.f.keys
-        if kernel.first is None or kernel.end is None:
-            return "0", self._last_visible()
-        first, end = (
-            f"tl.{combine}({e.along(kernel.query, Fold(combine, (kernel.query,), bound))})"
-            for combine, bound in (("min", kernel.first), ("max", kernel.end))
-        )
-        # No kernel goes out of bounds, whatever the memory holds.
-        first, end = (f"tl.minimum(tl.maximum({x}, 0), {e.size(kernel.key.extent)})" for x in (first, end))
-        return e.let(f"{e.as_index(first)} // {keys} * {keys}", name="begin").text, e.let(
-            e.as_index(end), name="end"
-        ).text
-
-    def _last_visible(self) -> str:
-        """Where the keys end, less the tail that a mask hides from every row: padding, or a cache's unfilled part."""
-        kernel, e, count = self.kernel, self.e, self.kernel.key.extent
-        if kernel.bias is None or kernel.query in kernel.bias.vars or sym.hint(count) < SHORTEST_TRIMMED:
-            return e.size(count).text
-        end, pace = e.let(e.as_index("0"), name="end"), min(power_of_two(sym.hint(count)), 2048)
-        with e.loop(0, e.size(count), pace) as at:
-            key = e.bind_tile(kernel.key, at.text, pace, 1, 2)
-            seen = f"({e.value(kernel.bias)} != {_NO_SCORE}) & ({key} < {e.size(count)})"
-            e.line(f"{end} = tl.maximum({end}, tl.max(tl.where({seen}, {key} + 1, 0)))")
-        return end.text
-
     def _step(self, q: Term, query: Term, at: Term, masked: bool) -> None:
         kernel, e, keys, options = self.kernel, self.e, self.f.keys, precision(self.kernel.dtype, self.f.tf32)
         with e.block():
             e.bind_tile(kernel.depth, "0", self.depth, 0, 2)
             key = e.bind_tile(kernel.key, at.text, keys, 1, 2, whole=not masked)
             k = e.operand(kernel.k, kernel.dtype, (self.depth, keys))
-            scores = e.let(
-                f"tl.dot({q}, {k}{options})" + f" * {kernel.scale!r}" * (not self.scales_late), name="scores"
-            )
-            if kernel.bias is not None:
-                e.line(f"{scores} = {scores} + {e.value(kernel.bias)}")
-            if masked:
-                seen = f"({key} < {e.size(kernel.key.extent)})" + f" & ({key} <= {query})" * kernel.causal
-                e.line(f"{scores} = tl.where({seen}, {scores}, {_NO_SCORE})")
-        peak = e.let(f"tl.maximum(top, tl.max({scores}, 1))", name="peak")
-        shift = self._shift(peak)
-        # A mask of the most negative float would overflow if it were scaled to base 2 before the subtraction.
-        weights = e.let(f"quick_exp2(({scores} - {shift}[:, None]) * {self.base!r})", name="weights")
-        fade = e.let(f"quick_exp2((top - {shift}) * {self.base!r})", name="fade")
-        e.line(f"total = total * {fade} + tl.sum({weights}, 1)", f"top = {peak}")
+            weights, fade = self.weigh(f"tl.dot({q}, {k}{options})", query, key, masked)
         with e.block():
             e.bind_tile(kernel.key, at.text, keys, 0, 2, whole=not masked)
             v = e.operand(kernel.v, kernel.dtype, (keys, self.width))
             e.line(f"acc = tl.dot({weights}.to({type_name(kernel.dtype)}), {v}, acc * {fade}[:, None]{options})")
-
-    def _shift(self, peak: Term) -> Term:
-        """What is taken off the scores: the largest, unless the row has seen no key yet."""
-        if self.kernel.bias is None and self.f.split == 1:
-            return peak
-        return self.e.let(f"tl.where({peak} == {_NO_SCORE}, 0.0, {peak})", name="shift")
 
     @contextlib.contextmanager
     def _when_whole(self, tile: Term) -> Iterator[None]:
@@ -175,7 +185,7 @@ class _Writer:
         held += [(Term(name, (rows,)), e.lanes(rows, 0, 1).text) for name in ("top", "total")]
         with sharing.in_last_block(e, self.kernel, tile, self.f.split, held) as (accs, loads, totals):
             tops = [e.let(load, name="top").text for load in loads]
-            shift = self._shift(e.let(functools.reduce("tl.maximum({}, {})".format, tops), name="peak"))
+            shift = self.shift(e.let(functools.reduce("tl.maximum({}, {})".format, tops), name="peak"))
             fades = [e.let(f"quick_exp2(({top} - {shift}) * {self.base!r})", name="fade") for top in tops]
             e.line("total = " + " + ".join(f"{total} * {fade}" for total, fade in zip(totals, fades)))
             e.line("acc = " + " + ".join(f"{acc} * {fade}[:, None]" for acc, fade in zip(accs, fades)))
@@ -200,7 +210,7 @@ def candidates(kernel: Attention, gpu: Gpu, tf32: bool) -> list[Flash]:
     queries, keys = (max(power_of_two(sym.hint(var.extent)), 16) for var in (kernel.query, kernel.key))
     heads, row_bytes = (
         sym.hint(extent(kernel.batch)),
-        (_padded(kernel.depth) + _padded(kernel.width)) * kernel.dtype.itemsize,
+        (padded(kernel.depth) + padded(kernel.width)) * kernel.dtype.itemsize,
     )
     if kernel.dtype is DType.F32 and not tf32:
         shapes = [(32, 32, 4, 1), (16, 32, 4, 1)]
@@ -239,10 +249,10 @@ def _splits(kernel: Attention, gpu: Gpu, whole: Flash, heads: int) -> list[Flash
         )
 
     best = min(
-        (n for n in (1, 2, 3, 4, 8, 16) if n * whole.queries * _padded(kernel.width) <= 32768 or n == 1), key=cost
+        (n for n in (1, 2, 3, 4, 8, 16) if n * whole.queries * padded(kernel.width) <= 32768 or n == 1), key=cost
     )
     return [replace(whole, split=best)] * (best > 1 and not kernel.causal)
 
 
-def _padded(var: sym.Var) -> int:
+def padded(var: sym.Var) -> int:
     return max(power_of_two(var.hi + 1), 16)

@@ -14,7 +14,7 @@ from typing import Any
 
 from truefuse._version import __version__
 from truefuse.backends.base import Call, Generated, Options
-from truefuse.backends.cuda import attention, gathers, loops, ordered, packing, tiling
+from truefuse.backends.cuda import attention, gathers, loops, ordered, packing, specialised_attention, tiling
 from truefuse.backends.cuda.choices import Choices
 from truefuse.backends.cuda.compiler import Compiled, compile_all, triton_version
 from truefuse.backends.cuda.direction import alternate
@@ -138,7 +138,8 @@ def candidates(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Candidate]:
     if isinstance(kernel, Contraction):
         configs = tiling.candidates(kernel, gpu, tf32)
     elif isinstance(kernel, Attention):
-        configs = attention.candidates(kernel, gpu, tf32)
+        plain, pipelined = attention.candidates(kernel, gpu, tf32), specialised_attention.candidates(kernel, gpu)
+        configs = [*pipelined[:1], *plain[:1], *pipelined[1:2], *plain[1:3], *pipelined[2:], *plain[3:]]
     elif isinstance(kernel, Loops):
         direct, scattered, packed = (
             loops.candidates(kernel, gpu),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from truefuse.ir import DType, Size, sym
 from truefuse.schedule.kernel import Kernel
 
 _ENTRY = "<entry>"
+_NOT_IN_GLUON = re.compile(r"\btl\.(full\(\(\)|(?:max|min|sum)\()")
+"""The functions of Triton's that Gluon has its own version of."""
 _GLUON_IMPORTS = """from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import NVMMASharedLayout
@@ -72,6 +75,8 @@ def finish(
     plain = ", ".join(signature)
     statements = textwrap.indent("\n".join(["prefetch_maps()"] * bool(maps) + e.lines), "    ")
     functions = helpers.called_by(statements, [*e.functions, _prefetch_maps(len(signature), maps)])
+    if e.is_gluon:
+        statements, *functions = (_NOT_IN_GLUON.sub(r"gl.\1", text) for text in (statements, *functions))
 
     def host(size: Size) -> str:
         named = {var: sym.symbol(f"size{i}", int(var.lo), var.hi) for i, var in enumerate(e.symbols)}

@@ -1,29 +1,22 @@
-"""The warp-specialised matmul and convolution template for Hopper, written in Gluon, Triton's lower-level language.
-
-One warp does nothing but fill a ring of stages in shared memory. Each stage has a barrier that says when it is `ready`
-and one that says when it is `free` again, and a barrier's phase flips each time round the ring.
-"""
+"""The warp-specialised matmul and convolution template for Hopper."""
 
 from __future__ import annotations
 
 import math
-import textwrap
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from truefuse.backends.cuda import scalars, sharing
-from truefuse.backends.cuda.emitter import Emitter, Term, Tile
+from truefuse.backends.cuda.emitter import Term
+from truefuse.backends.cuda.gluon import Crew, Gluon
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.matmul import Strip, Tiles, Writer
 from truefuse.backends.cuda.overlap import prefetch_weights, preload
-from truefuse.backends.cuda.source import Rendered, as_rows
+from truefuse.backends.cuda.source import Rendered
 from truefuse.backends.cuda.tma import Described
 from truefuse.ir import DType, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import ROUNDINGS, Apply, Load, Result, Scalar
 from truefuse.schedule.kernel import Contraction, typical_step
-
-_REGISTERS, _FETCH_REGISTERS = 65536, 32
 
 
 @dataclass(frozen=True)
@@ -33,68 +26,33 @@ class Specialised(Tiles):
     teams: int = 1
 
     @property
-    def registers(self) -> tuple[int, int]:
-        """For each thread at the start, and for each of a team's once the fetching group of four warps has given way.
-
-        A lone small team leaves room for a second block, of this kernel or of the next.
-        """
-        warps = self.teams * self.warps
-        limit = _REGISTERS // (32 * (warps + 4) * (2 if warps == 4 else self.resident or 1)) // 8 * 8
-        return limit, (limit * (warps + 4) - 4 * _FETCH_REGISTERS) // warps // 8 * 8
+    def crew(self) -> Crew:
+        return Crew(self.teams, self.warps, self.resident or 1)
 
     @property
     def assembles(self) -> bool:
         """The assembler wants one instruction's accumulators to fit in the registers that a thread starts with."""
-        return self.widths[0] // 2 + 32 <= self.registers[0]
+        return self.widths[0] // 2 + 32 <= self.crew.registers
 
     def render(self, kernel: Contraction, gpu: Gpu) -> Rendered:
-        main = Writer(self, kernel, gpu, _Gluon(kernel))
-        fetcher, team = _Fetcher(self, kernel, gpu, _Gluon(kernel)), _Team(self, kernel, gpu, _Gluon(kernel))
+        main = Writer(self, kernel, gpu, e := Gluon(kernel))
+        fetcher, team = _Fetcher(self, kernel, gpu, Gluon(kernel)), _Team(self, kernel, gpu, Gluon(kernel))
         fetcher.write()
         team.write(self.teams)
-        e, dtype = main.e, scalars.type_name(kernel.dtype)
         stages = ["left", *(f"right{i}" for i in range(len(self.widths)))]
         for name, found in zip(stages, fetcher.operands):
-            shape, position = [self.stages, *as_rows(found.layout.block)], fetcher.maps.index(found.layout)
-            e.line(f"{name} = gl.allocate_shared_memory({dtype}, {shape}, map{position}.layout)")
+            e.ring(name, self.stages, fetcher.maps, found.layout)
         barriers = {"ready": self.stages, "free": self.stages} | ({"turn": 2} if self.teams == 2 else {})
         for name, count in barriers.items():
-            e.line(f"{name} = gl.allocate_shared_memory(tl.int64, [{count}, 1], hopper.mbarrier.MBarrierLayout())")
-            e.line(f"for i in gl.static_range({count}):", f"    hopper.mbarrier.init({name}.index(i), 1)")
+            e.barriers(name, count)
         prefetch_weights(e, kernel, gpu, main.blocks)
         e.is_reversible = team.e.is_reversible
-        shared = [
-            *(f"size{i}" for i in range(len(kernel.symbols))),
-            *["backwards"] * e.is_reversible,
-            *stages,
-            *barriers,
-        ]
-        pointers = [f"arg{i}" for i in range(len(kernel.args) + 2 * (self.split > 1))]
-        maps = [f"map{i}" for i in range(len(fetcher.maps))]
-        e.functions += [
-            _function("multiply", [*pointers, *shared, "team: gl.constexpr"], team.e),
-            _function("fetch", [*maps, *shared], fetcher.e),
-        ]
-        roles = [f"(multiply, ({', '.join(pointers + shared)}, {i}))" for i in range(self.teams)]
-        roles.append(f"(fetch, ({', '.join(maps + shared)}))")
-        limit, team_registers = self.registers
-        warps, registers = [self.warps, 1][-self.teams :], [team_registers, _FETCH_REGISTERS][-self.teams :]
-        e.line(f"gl.warp_specialize([{', '.join(roles)}], {warps}, {registers})")
-        return main.finish(fetcher.maps, maxnreg=limit)
-
-
-class _Gluon(Emitter):
-    """Gluon takes most of Triton's functions as they are, but must be told how a tile is spread over the threads."""
-
-    is_gluon = True
-
-    def lanes(self, count: int, axis: int, rank: int, layout: str = "coalesced") -> Term:
-        plain = super().lanes(count, axis, rank)
-        laid_out = f"gl.arange(0, {count}, gl.SliceLayout({1 - axis}, {layout}))"
-        return Term(plain.text.replace(f"tl.arange(0, {count})", laid_out), plain.shape)
-
-    def spread(self, term: Term, shape: Tile) -> str:
-        return term.text if term.shape == shape else f"gl.broadcast({term}, gl.zeros({shape}, tl.int1, coalesced))[0]"
+        shared, pointers = (
+            [*["backwards"] * e.is_reversible, *stages, *barriers],
+            len(kernel.args) + 2 * (self.split > 1),
+        )
+        e.hand_over(team.e, fetcher.e, pointers, len(fetcher.maps), shared, self.crew)
+        return main.finish(fetcher.maps, maxnreg=self.crew.registers)
 
 
 class _Role(Writer):
@@ -145,14 +103,13 @@ class _Fetcher(_Role):
 
 
 class _Team(_Role):
+    e: Gluon
+
     def write(self, teams: int) -> None:
         t, e = self.t, self.e
         e.line(f"coalesced: gl.constexpr = gl.BlockedLayout{self._coalesced()}")
         for strip in self.strips:
-            instruction = [16, strip.width, 32 // self.kernel.dtype.itemsize]
-            e.line(
-                f"held{strip.start}: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [{t.warps}, 1], {instruction})"
-            )
+            e.accumulator_layout(f"held{strip.start}", t.warps, strip.width, self.kernel.dtype.itemsize)
         if t.resident:
             e.line("gdc_wait()")
         with self._each_tile(f"tl.program_id(0) + team * {t.resident * self.gpu.processors}", teams) as tile:
@@ -208,7 +165,6 @@ class _Team(_Role):
             e.line("hopper.mbarrier.arrive(free.index(last))")
 
     def _held(self, strip: Strip, axis: int) -> Term:
-        assert isinstance(self.e, _Gluon)
         return self.e.lanes(strip.acc.shape[axis], axis, 2, f"held{strip.start}")
 
     def _handover(self, strip: Strip) -> tuple[Scalar, Scalar, DType]:
@@ -241,8 +197,3 @@ def _first_narrowing(kernel: Contraction, columnwise: set[Var]) -> tuple[Scalar,
         if not all(arg is node or arg.vars <= columnwise for arg in users[0].args):
             return node, DType.F32
         node = users[0]
-
-
-def _function(name: str, parameters: Sequence[str], e: Emitter) -> str:
-    statements = "\n".join(e.lines).replace("tl.full((), ", "gl.full((), ")
-    return f"def {name}({', '.join(parameters)}):\n{textwrap.indent(statements, '    ')}"

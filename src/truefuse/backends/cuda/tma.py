@@ -6,11 +6,12 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from truefuse.engine.plan import TensorMap
-from truefuse.ir import Size, sym
+from truefuse.ir import Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Arg, Load, NonNegative, Scalar
 from truefuse.schedule.kernel import Contraction, Vars, extent, merged, position
@@ -56,6 +57,29 @@ def _matrix(arg: Arg, offset: Size, groups: tuple[Vars, ...]) -> Described | Non
 
 def operand(hook: Scalar, groups: Sequence[Vars], block: Sequence[int]) -> Described | None:
     return matrix(hook.arg, hook.offset, groups, block) if isinstance(hook, Load) and hook.mask is body.TRUE else None
+
+
+def stack(hook: Scalar, rows: Var, columns: Var, block: Sequence[int]) -> Described | None:
+    """An unmasked load as a stack of matrices. Each other loop that it moves with, whole or divided, is an axis."""
+    if not isinstance(hook, Load) or hook.mask is not body.TRUE:
+        return None
+    strides: dict[sym.Atom, Size] = defaultdict(int)
+    offset: Size = 0
+    for atoms, factor in sym.terms(hook.offset):
+        moving = [atom for atom in atoms if atom.vars != sym.symbols(atom)]
+        step = factor * sym.product(atom for atom in atoms if atom not in moving)
+        if len(moving) > 1:
+            return None
+        strides.update((atom, strides[atom] + step) for atom in moving)
+        offset += 0 if moving else step
+    axes = []
+    for atom in (*(atom for atom in strides if atom not in (rows, columns)), rows, columns):
+        var, divisor = (atom.a, atom.b) if isinstance(atom, sym.FloorDiv) else (atom, 1)
+        if not isinstance(var, Var) or not isinstance(divisor, int) or (var in (rows, columns) and var is not atom):
+            return None
+        side = dict(zip((rows, columns), block)).get(var, 1)
+        axes.append(Axis(sym.ceildiv(var.extent, divisor), strides[atom], side, atom))
+    return _described(hook.arg, offset, axes) if sym.always_le(1, rows.extent) else None
 
 
 @functools.lru_cache(64)
