@@ -63,7 +63,8 @@ def odd_matmuls(m):
     rows = sym.symbol("rows", 1, 100, 37)
     batched = ops.matmul(m.input(F16, 3, rows, 21), m.input(F16, 3, 21, 19))
     vector = ops.linear(m.input(F32, 1, 200), m.weight(F32, 13, 200))
-    return [batched, vector, ops.matmul(m.input(I32, 5, 7), m.input(I32, 7, 3))]
+    small = ops.matmul(m.input(F16, 5, 6, 24), m.input(F16, 5, 24, 7))
+    return [batched, vector, small, ops.matmul(m.input(I32, 5, 7), m.input(I32, 7, 3))]
 
 
 @program
@@ -177,7 +178,8 @@ def long_attention(m):
     k, v = (ops.view(x, (1, 2, *x.shape[2:]), lambda n, h, *rest: (n, 0, *rest)) for x in (k, v))
     both = m.input(F16, 2, 300, 2, 2, 32)
     keys, values = (ops.view(both, (2, 4, 300, 32), lambda n, h, s, d, i=i: (n, s, i, h // 2, d)) for i in range(2))
-    return [ops.attention(q, k, v, causal=True), ops.attention(m.input(F16, 2, 4, 65, 32) * 2, keys, values) + 1]
+    keys, values = (ops.reshape(x, (8, 300, 32)) for x in (keys, values))
+    return [ops.attention(q, k, v, causal=True), ops.attention(m.input(F16, 8, 65, 32) * 2, keys, values) + 1]
 
 
 @program
@@ -199,6 +201,12 @@ def scatters(m):
     at = m.given(m.random.integers(-1, 7, 40))
     bases = [(m.input(dtype, 6), m.input(dtype, 40)) for dtype in (F32, DType.I8)]
     return [ops.scatter(base, [at], updates, combine) for base, updates in bases for combine in COMBINERS]
+
+
+@program
+def scattered_rows(m):
+    at = [m.given(m.random.integers(-1, 7, (45, 1))), ops.arange(32)]
+    return [ops.scatter(m.input(F32, 6, 32), at, m.input(F32, 45, 32), combine) for combine in ("add", "max")]
 
 
 @program

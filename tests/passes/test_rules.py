@@ -106,6 +106,16 @@ def test_long_reductions_are_split(length):
     assert all(sym.hint(node.inputs[0].shape[axis]) < 2048 for node in reductions for axis in node["axes"])
 
 
+@pytest.mark.parametrize(("least", "checked"), [(1, 1), (0, 7)])
+def test_a_repeated_index_is_checked_once_unless_its_row_may_be_empty(least, checked):
+    def build(m):
+        x = m.input(F32, 5, sym.symbol("width", least, 9, 7))
+        index = ops.broadcast_to(m.given(np.array([[4], [0], [2]])), (3, x.shape[1]))
+        return [ops.gather(x, [ops.checked_index(index, 5), ops.positions(index.shape, 1)])]
+
+    assert [sym.hint(node.inputs[0].size) for node in optimized(build, Op.CHECK)] == [3 * checked]
+
+
 def test_a_round_trip_is_dropped_only_through_a_wider_type():
     assert not optimized(lambda m: [ops.cast(ops.cast(m.input(F32, 4), DType.F64), F32)], Op.ELEMENTWISE)
     assert len(optimized(lambda m: [ops.cast(ops.cast(m.input(F32, 4), F16), F32)], Op.ELEMENTWISE)) == 2

@@ -53,7 +53,7 @@ class Facts:
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule for a node without results gives True to drop it."""
+    """A rule for a node without results gives True to drop it, and may have made another in its place."""
 
     op: Op
     apply: Callable[[Node, Facts], Value | bool | None]

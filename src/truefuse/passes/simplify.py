@@ -143,6 +143,28 @@ def drop_passing_checks(node: Node, facts: Facts) -> bool | None:
     return True if holds is not None and holds.all() else None
 
 
+@rule(Op.CHECK)
+def check_before_broadcast(node: Node, facts: Facts) -> bool | None:
+    """An index that is repeated along a row is checked once. A row that may be empty would leave it unchecked."""
+    (condition,) = node.inputs
+    once = unrepeated(condition)
+    if once.shape == condition.shape or not all(
+        a == b or sym.always_le(1, b) for a, b in zip(once.shape, condition.shape)
+    ):
+        return None
+    primitives.check(once, node["message"])
+    return True
+
+
+def unrepeated(x: Value) -> Value:
+    """`x` with size 1 along the axes on which it only repeats itself."""
+    if x.node.op is not Op.VIEW:
+        return x
+    moving = sym.variables(*x.node["at"])
+    shape = [size if i in moving else 1 for i, size in zip(primitives.axis_indices(x.shape), x.shape)]
+    return primitives.view(x.node.inputs[0], shape, lambda *_: x.node["at"], x.node["fill"])
+
+
 RULES = (
     merge_reshapes,
     merge_transposes,
@@ -154,4 +176,5 @@ RULES = (
     flatten_concats,
     pad_inside_conv,
     drop_passing_checks,
+    check_before_broadcast,
 )

@@ -122,15 +122,17 @@ def candidates(kernel: Loops, gpu: Gpu) -> list[Pointwise | Rows]:
 
 def _pointwise(kernel: Loops, gpu: Gpu) -> Iterator[Pointwise]:
     points = max(sym.hint(kernel.points), 1)
-    if kernel.collides or not kernel.outer:
+    if not kernel.outer:
         yield Pointwise(128, 4)
         return
     vector = 16 // min(store.arg.dtype.itemsize for store in kernel.stores)
     transposed, last = _transposed_loop(kernel), kernel.outer[-1]
-    blocks = blockings(kernel)
+    blocks = [()] if kernel.collides else blockings(kernel)
     operations = work(kernel)
     is_light = operations < 40 and len(blocks) == 1
-    for scale in (1,) if is_light and points < _WORTH_TIMING else (1, 0.25, 2) if is_light else (1, 0.5, 0.25, 2):
+    # A card starts less than one block in a nanosecond, which is too slow for light blocks of one vector to a thread.
+    scales = (1, 0.5, 0.25, 2) if not is_light else (1,) if points < _WORTH_TIMING else (2, 4, 1)
+    for scale in scales:
         for block in blocks:
             blocked, copies = dict(block), math.prod(count for _, count in block)
             most = min(vector, 8 if operations * copies < _HEAVY else 4 if len(block) < 2 else 2)
@@ -141,9 +143,17 @@ def _pointwise(kernel: Loops, gpu: Gpu) -> Iterator[Pointwise]:
             across = transposed if transposed not in blocked else None
             columns = min(math.gcd(sym.divisor(last.extent), 64), tile)
             if across is not None:
-                columns = min(power_of_two(sym.hint(across.extent)), 32)
-                yield Pointwise(max(tile // columns, 32), warps, across, columns, block)
-            elif not is_light and last not in blocked and columns >= 8 and _shares_work(kernel, last):
+                length = power_of_two(sym.hint(across.extent))
+                rows = min(
+                    max(tile // min(length, 32), 32), power_of_two(points / copies / max(sym.hint(across.extent), 1))
+                )
+                yield Pointwise(rows, warps, across, min(length, max(tile // rows, 32)), block)
+            elif (
+                (kernel.collides or not is_light)
+                and last not in blocked
+                and columns >= 8
+                and _shares_work(kernel, last)
+            ):
                 yield Pointwise(tile // columns, warps, last, columns, block)
             else:
                 yield Pointwise(tile, warps, None, 1, block)

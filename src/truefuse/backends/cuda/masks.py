@@ -9,6 +9,7 @@ from truefuse.ir import DType, Node, Op, Value, primitives, sym
 from truefuse.ir.graph import emit
 from truefuse.passes.attention import hiding_bias
 from truefuse.passes.rewrite import Facts, number, rule
+from truefuse.passes.simplify import unrepeated
 from truefuse.schedule.roots import VIEWS
 
 SHORTEST_TRIMMED = 512
@@ -22,7 +23,7 @@ def bound_keys(node: Node, facts: Facts) -> Value | None:
     if len(node.inputs) != 4 or node["causal"] or sym.hint(node.inputs[1].shape[-2]) < SHORTEST_TRIMMED:
         return None
     bias, hiding = node.inputs[3], hiding_bias(node.output.dtype)
-    mask = _unrepeated(bias)
+    mask = unrepeated(bias)
     is_shared = sym.hint(mask.size) * _FEWEST_SHARERS <= sym.hint(bias.size)
     if 1 in mask.shape[-2:] or not is_shared or not _may_hide(mask, hiding):
         return None
@@ -34,15 +35,6 @@ def bound_keys(node: Node, facts: Facts) -> Value | None:
     end = ops.max(ops.where(hidden, 0, key + 1), -1)
     bounds = [primitives.broadcast_to(x, bias.shape[:-1]) for x in (first, end)]
     return emit(Op.ATTENTION, [*node.inputs, *bounds], [(node.output.dtype, node.output.shape)], **node.attrs).output
-
-
-def _unrepeated(x: Value) -> Value:
-    """`x` with size 1 along the axes on which it only repeats itself."""
-    if x.node.op is not Op.VIEW:
-        return x
-    moving = sym.variables(*x.node["at"])
-    shape = [size if i in moving else 1 for i, size in zip(primitives.axis_indices(x.shape), x.shape)]
-    return primitives.view(x.node.inputs[0], shape, lambda *_: x.node["at"], x.node["fill"])
 
 
 def _may_hide(mask: Value, hiding: float) -> bool:

@@ -21,7 +21,7 @@ _MOST_RANKED = 32
 
 def suits_tensor_cores(kernel: Contraction) -> bool:
     m, n, k = (sym.hint(extent(group)) for group in (kernel.m, kernel.n, kernel.k))
-    return kernel.dtype.is_float and kernel.dtype is not DType.F64 and min(m, n) >= 2 and max(m, n) >= 16 and k >= 8
+    return kernel.dtype.is_float and kernel.dtype is not DType.F64 and min(m, n) >= 2 and m * n >= 32 and k >= 8
 
 
 def candidates(kernel: Contraction, gpu: Gpu, tf32: bool) -> list[Tiles]:

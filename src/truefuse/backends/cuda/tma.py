@@ -74,12 +74,21 @@ def stack(hook: Scalar, rows: Var, columns: Var, block: Sequence[int]) -> Descri
         offset += 0 if moving else step
     axes = []
     for atom in (*(atom for atom in strides if atom not in (rows, columns)), rows, columns):
-        var, divisor = (atom.a, atom.b) if isinstance(atom, sym.FloorDiv) else (atom, 1)
-        if not isinstance(var, Var) or not isinstance(divisor, int) or (var in (rows, columns) and var is not atom):
+        sides = dict[sym.Atom, int](zip((rows, columns), block))
+        if (size := _values_taken(atom)) is None or (atom not in sides and not atom.vars.isdisjoint(sides)):
             return None
-        side = dict(zip((rows, columns), block)).get(var, 1)
-        axes.append(Axis(sym.ceildiv(var.extent, divisor), strides[atom], side, atom))
+        axes.append(Axis(size, strides[atom], sides.get(atom, 1), atom))
     return _described(hook.arg, offset, axes) if sym.always_le(1, rows.extent) else None
+
+
+def _values_taken(index: Size) -> Size | None:
+    """For a loop variable, or a quotient or remainder of one."""
+    if isinstance(index, Var):
+        return index.extent
+    if not isinstance(index, sym.FloorDiv | sym.Mod) or not isinstance(index.b, int) or index.b < 1:
+        return None
+    whole = _values_taken(index.a)
+    return whole and (sym.ceildiv(whole, index.b) if isinstance(index, sym.FloorDiv) else sym.minimum(whole, index.b))
 
 
 @functools.lru_cache(64)
