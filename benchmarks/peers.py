@@ -26,7 +26,7 @@ def eager(workload, task):
 
 def eager_graph(workload, task):
     plain = eager(workload, task)
-    return Runner(_captured(plain.call), plain.facts)
+    return _in_a_graph(plain.call, workload, plain.facts)
 
 
 def inductor(workload, task, mode="default"):
@@ -50,7 +50,7 @@ def inductor(workload, task, mode="default"):
         call = compiled(mode)
         memory = _device_memory(workload, call)
         try:
-            return Runner(_captured(call), {"mode": mode, **memory})
+            return _in_a_graph(call, workload, {"mode": mode, **memory})
         except CaptureError:
             torch._dynamo.reset()
     mode = "reduce-overhead" if mode == "default" else "max-autotune"
@@ -93,7 +93,14 @@ def truefuse_static(workload, task, inputs=None):
     settings = {"disable_tf32": not task.tf32, **task.settings}
     module = truefuse.compile(workload.model, inputs=inputs or list(workload.inputs), **settings)
     call = functools.partial(module, *workload.inputs)
-    return Runner(call, _facts(truefuse.report(module)), functools.partial(_profile, module, call))
+    facts = _facts(truefuse.report(module))
+    if task.device == "cuda":
+        # A compiled module may keep outputs ready for its next call.
+        before = torch.cuda.memory_allocated()
+        for _ in range(2):
+            call()
+        facts["memory_bytes"] += torch.cuda.memory_allocated() - before
+    return Runner(call, facts, functools.partial(_profile, module, call))
 
 
 def truefuse_dynamic(workload, task):
@@ -160,6 +167,15 @@ def weight_bytes(model):
 
 class CaptureError(RuntimeError):
     pass
+
+
+def _in_a_graph(call, workload, facts):
+    """Its memory is the weights once and the most that the capture allocates, with the libraries' workspaces."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    replay = _captured(call)
+    captured = weight_bytes(workload.model) + torch.cuda.max_memory_allocated() - before
+    return Runner(replay, {**facts, "captured_bytes": captured})
 
 
 def _captured(call):

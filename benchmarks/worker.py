@@ -40,8 +40,7 @@ class Worker:
         time_calls(self.runner.call, task.device, seconds=0, least=1)
         facts.update(self.runner.facts, built=(start, time.monotonic()))
         if task.peer.startswith("truefuse"):
-            # On a GPU a compiled module keeps small outputs ready for its next call.
-            facts["memory_bytes"] += written * (2 if task.device == "cuda" and written <= 4 << 20 else 1)
+            facts["memory_bytes"] += written
 
         for _ in range(2):
             self.runner.call()

@@ -20,7 +20,8 @@ from truefuse.frontends.aten.meta import TORCH_DTYPES, from_numpy, is_dense, rea
 from truefuse.ir import SEED, Graph, Var, interpret
 
 _REMEMBERED = 256
-_MOST_SPARE_BYTES = 4 << 20
+_FEW_KERNELS, _MOST_SPARE_BYTES, _NEGLIGIBLE_BYTES = 8, 4 << 20, 256 << 10
+"""A spare set of outputs saves about 2 µs, which is worth megabytes only to a very short engine."""
 _CPU = torch.device("cpu")
 
 
@@ -153,7 +154,7 @@ class _Usual(NamedTuple):
     arity: int
     direct: Callable[[tuple[int, ...], int], Any]
     outputs: tuple[_Layout, ...]
-    is_small: bool
+    works_ahead: bool
 
 
 _UNUSUAL = _Usual(bool, -1, max, (), False)
@@ -186,7 +187,7 @@ class EngineCall(_Call):
         )
         self.engine = engine
         self._ready: dict[tuple[Any, ...], _Ready] = {}
-        self._usual: tuple[_Usual, dict[int, tuple[list[torch.Tensor], list[int]]]] = _UNUSUAL, {}
+        self._usual: tuple[_Usual, dict[int, tuple[list[torch.Tensor], tuple[int, ...]]]] = _UNUSUAL, {}
         self._index = self.device.index
         self._stream: Callable[[], int] = (
             functools.partial(torch._C._cuda_getCurrentRawStream, engine.device_index)
@@ -204,30 +205,27 @@ class EngineCall(_Call):
 
     def __call__(self, *arguments: Any) -> list[Any]:
         # A small engine takes no longer than a few dozen lines of Python, so the usual call has a way of its own.
-        (matches, count, direct, outputs, is_small), spare = self._usual
-        if len(arguments) == count and matches(*arguments) and self._current() == self._index:
-            pointers, combined, stream = [], 0, self._stream()
-            for tensor in arguments:
-                pointers.append(pointer := tensor.data_ptr())
-                combined |= pointer
-            if not combined % ALIGNMENT:
-                # Small outputs for the next call are allocated while the GPU runs this one. That is safe on the default
-                # stream, which cannot be captured.
-                works_ahead = is_small and not stream
-                kept = spare.pop(0, None) if works_ahead else None
-                made, addresses = kept or self._new_outputs(outputs)
-                direct((*pointers, *addresses), stream)
-                if works_ahead:
-                    spare[0] = self._new_outputs(outputs)
-                return made
-        return self._in_general(arguments)
+        (matches, count, direct, outputs, works_ahead), spare = self._usual
+        if len(arguments) != count or not matches(*arguments):
+            return self._in_general(arguments)
+        pointers: tuple[int, ...] = ()
+        for tensor in arguments:
+            if (pointer := tensor.data_ptr()) % ALIGNMENT:
+                return self._in_general(arguments)
+            pointers += (pointer,)
+        # Outputs for the next call are allocated while the GPU runs this one. That is safe on the default stream, which
+        # cannot be captured.
+        stream = self._stream()
+        made, addresses = (not stream and spare.pop(0, None)) or self._new_outputs(outputs)
+        direct(pointers + addresses, stream)
+        if works_ahead and not stream:
+            spare[0] = self._new_outputs(outputs)
+        return made
 
-    def _new_outputs(self, layouts: Sequence[_Layout]) -> tuple[list[torch.Tensor], list[int]]:
-        made, addresses = [], []
-        for shape, strides, dtype in layouts:
-            made.append(tensor := self._quick_empty(shape, strides, dtype))
-            addresses.append(tensor.data_ptr())
-        return made, addresses
+    def _new_outputs(self, layouts: Sequence[_Layout]) -> tuple[list[torch.Tensor], tuple[int, ...]]:
+        empty = self._quick_empty if self._current() == self._index else self._empty
+        made = [empty(*layout) for layout in layouts]
+        return made, tuple([tensor.data_ptr() for tensor in made])
 
     def _in_general(self, arguments: Sequence[Any]) -> list[Any]:
         shapes, symbols, direct, outputs, passed, in_place, usual = self._look_up(arguments)
@@ -292,8 +290,9 @@ class EngineCall(_Call):
             guards = torch._C._dynamo.guards.TensorGuards(
                 *arguments, dynamic_dims_sizes=None, dynamic_dims_strides=None
             )
-            is_small = sum(dense.nbytes for dense in direct.outputs) <= _MOST_SPARE_BYTES
-            usual = _Usual(guards.check, len(arguments), direct.call, outputs, is_small)
+            most = _MOST_SPARE_BYTES if self.engine.kernel_count <= _FEW_KERNELS else _NEGLIGIBLE_BYTES
+            works_ahead = sum(dense.nbytes for dense in direct.outputs) <= most
+            usual = _Usual(guards.check, len(arguments), direct.call.__call__, outputs, works_ahead)
         return _Ready(shapes, symbols, direct.call if direct else None, outputs, passed, in_place, usual)
 
     def _passed(self, arguments: Sequence[Any]) -> tuple[int | None, ...] | None:

@@ -133,7 +133,8 @@ class TorchTensorRTModule(torch.nn.Module):
             raise InputError(
                 "the engine was built with strip_engine_weights; give it weights with refit_module_weights"
             )
-        self._call = EngineCall(self.boundary, self.engine)
+        # Python calls a bound method faster than it does an object.
+        self._call = EngineCall(self.boundary, self.engine).__call__
 
     def enable_profiling(
         self, profiling_results_dir: str | os.PathLike[str] | None = None, profile_format: str = "perfetto"

@@ -111,8 +111,7 @@ class CudaGraph:
             ok(cu.cuGraphExecKernelNodeSetParams(self.executable, self.nodes[position], launcher.node))
 
     def launch(self, stream: int) -> None:
-        if (result := cu.cuGraphLaunch(self.executable, stream))[0]:
-            ok(result)
+        ok(cu.cuGraphLaunch(self.executable, stream))
 
     def times(self, stream: int, repeats: int, before: Callable[[], None] = lambda: None) -> list[float]:
         """The seconds that each replay takes. `before` queues untimed work ahead of each one."""

@@ -149,15 +149,19 @@ class BoundSegment:
         runtime = self.runtime
         if int(cu.cuCtxGetCurrent()[1]) != runtime.device.context_address:
             with runtime.device.current():
-                return self(pointers, stream)
+                self(pointers, stream)
+            return
         with runtime.lock:
             # The default stream cannot be captured.
             if stream and ok(cu.cuStreamIsCapturing(stream)):
-                return self._launch_each(pointers, stream)
+                self._launch_each(pointers, stream)
+                return
             arena = runtime.arenas.get(stream)
             if arena is None or (graphs := self._graphs.get(arena.serial)) is None:
                 arena, graphs = runtime.arena(stream, self.slots[-1], self.zeroed[-1]), {}
-            return (graphs.get(pointers) or self._graph_for(pointers, arena)).launch(stream)
+            graph = graphs.get(pointers) or self._graph_for(pointers, arena)
+            if (result := cu.cuGraphLaunch(graph.executable, stream))[0]:
+                ok(result)
 
     def step(self, pointers: tuple[int, ...], after: Callable[[int, Sequence[int]], None]) -> None:
         runtime = self.runtime
