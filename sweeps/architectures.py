@@ -1,6 +1,8 @@
 """Compiles shrunk architectures whole, with verification on, and compares them with eager PyTorch.
 
 python -m sweeps.architectures [NAME ...] [--device cuda] [--dtype float16] [--jobs 8]
+
+A name may also be a workload of the zoo, at its full size, or "zoo" for all of those.
 """
 
 import argparse
@@ -14,7 +16,8 @@ import warnings
 import torch
 
 import truefuse
-from sweeps.models import ARCHITECTURES, load
+from benchmarks import zoo
+from sweeps.models import ARCHITECTURES, Tensors, load
 
 # Errors are relative to the largest element of an output. The engine may also err a few times as much as eager does.
 FLOORS = {"float32": 2e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -60,7 +63,8 @@ def check(name, device, dtype, **settings):
     torch.backends.cudnn.allow_tf32 = False
     try:
         with torch.no_grad():
-            model, inputs = load(name)
+            model, inputs = zoo.load(name) if name in zoo.WORKLOADS else load(name)
+            model = Tensors(model).eval() if name in zoo.WORKLOADS else model
             return compare(model.to(device), [x.to(device) for x in inputs], dtype, **settings)
     except Exception as error:
         return False, f"{type(error).__name__}: {str(error)[:600]}"
@@ -74,8 +78,8 @@ def main():
     parser.add_argument("--optimization-level", type=int, choices=range(6))
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
-    names = arguments.names or list(ARCHITECTURES)
-    if unknown := set(names) - ARCHITECTURES.keys():
+    names = [x for name in arguments.names or ARCHITECTURES for x in (zoo.WORKLOADS if name == "zoo" else [name])]
+    if unknown := set(names) - ARCHITECTURES.keys() - zoo.WORKLOADS.keys():
         parser.error(f"unknown architectures: {', '.join(sorted(unknown))}")
     settings = {name: getattr(arguments, name) for name in ("device", "dtype", "optimization_level")}
     run, verdicts = functools.partial(check, **settings), []
