@@ -1,6 +1,7 @@
 """A process that builds one peer for one workload, checks it, and times it when the harness says so."""
 
 import gc
+import os
 import sys
 import time
 import traceback
@@ -49,9 +50,14 @@ class Worker:
         return {**facts, "error": error, "allowed_error": allowed, "matches": error <= allowed}
 
     def time(self, seconds, least):
+        cores = os.sched_getaffinity(0)
+        # Cores differ by microseconds in how quickly they launch, so every peer launches from the same one.
+        os.sched_setaffinity(0, {max(cores)} if self.task.device == "cuda" else cores)
         # The first calls warm the caches and raise the clocks.
         time_calls(self.runner.call, self.task.device, seconds / 4, 1)
-        return time_calls(self.runner.call, self.task.device, seconds, least)
+        samples = time_calls(self.runner.call, self.task.device, seconds, least)
+        os.sched_setaffinity(0, cores)
+        return samples
 
     def profile(self):
         return self.runner.profile and self.runner.profile()

@@ -61,6 +61,7 @@ CASES += [
     ("linear", exactly(64, 48, 64, 4, 3, split=2)),
     ("linear", exactly(64, 48, 64, 4, 3, tma=True, resident=1, tma_out=True)),
 ]
+CASES += [("normed_product", having("pieces=3"))]
 CASES += [("windowed", having("Flash")), ("long_attention", having("Pipelined(queries=64, keys=64"))]
 CASES += [("residuals", exactly(64, 64, 64, 4, 3))]
 CASES += [(name, METHODS["last"]) for name in ("odd_convolutions", "rows")]

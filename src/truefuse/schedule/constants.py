@@ -40,7 +40,7 @@ def split_weights(graph: Graph) -> tuple[list[Node], set[Value]]:
         if node.outputs and node.output not in needed:
             continue
         value = node.output if node.outputs else None
-        is_inlined = _is_formula(node) or (value in grown and value not in streamed)
+        is_inlined = _is_formula(node) or ((value in grown or is_widening(node)) and value not in streamed)
         if value in known and value not in graph.outputs and not is_inlined:
             weights.add(node.output)
         else:
@@ -68,6 +68,10 @@ def _grown_cheaply(graph: Graph, known: set[Value]) -> set[Value]:
 
 def _bytes(value: Value) -> int:
     return sym.hint(value.size) * value.dtype.itemsize
+
+
+def is_widening(node: Node) -> bool:
+    return node.attrs.get("fn") == "cast" and node.output.dtype.itemsize > node.inputs[0].dtype.itemsize
 
 
 def is_broadcast(node: Node) -> bool:

@@ -18,11 +18,13 @@ from truefuse.schedule.lowering import Read
 
 Order = tuple[int, ...]
 
+_PRECEDENCE: dict[Op | None, int] = {Op.CONV: 0, Op.ATTENTION: 1}
+
 
 def choose_layouts(groups: Sequence[Group], fixed: Mapping[Value, Order], weights: set[Value]) -> dict[Value, Order]:
     """The order of every stored value. The `order` of each elementwise group is changed to suit."""
     orders = dict(fixed)
-    for group in sorted(groups, key=lambda group: group.anchor is None or group.anchor.op is not Op.CONV):
+    for group in sorted(groups, key=lambda group: _PRECEDENCE.get(group.anchor and group.anchor.op, len(_PRECEDENCE))):
         for hook, variables in _demands(group, weights):
             for read in body.walk(hook):
                 if isinstance(read, Read) and (order := _following(read.at, variables)):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from truefuse.ir import Node, Op, Value, sym
 from truefuse.ir.scalar import SCALAR_OPS, TRANSCENDENTAL
-from truefuse.schedule.constants import is_broadcast
+from truefuse.schedule.constants import is_broadcast, is_widening
 
 VIEWS = (Op.RESHAPE, Op.TRANSPOSE, Op.VIEW)
 ONE_TO_ONE = (Op.ELEMENTWISE, Op.RESHAPE, Op.TRANSPOSE)
@@ -172,8 +172,7 @@ class Roots:
             return False
         if len(uses) > _MOST_USES:
             return node.op not in VIEWS or len(uses) > 8 * _MOST_USES
-        widens = node.attrs.get("fn") == "cast" and node.output.dtype.itemsize > node.inputs[0].dtype.itemsize
-        if node.op in VIEWS or widens:
+        if node.op in VIEWS or is_widening(node):
             return False
         size = _count(node.output)
         if sum(use.distinct for use in uses.values()) > 1.2 * size:

@@ -138,8 +138,7 @@ def candidates(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Candidate]:
     if isinstance(kernel, Contraction):
         configs = tiling.candidates(kernel, gpu, tf32)
     elif isinstance(kernel, Attention):
-        plain, pipelined = attention.candidates(kernel, gpu, tf32), specialised_attention.candidates(kernel, gpu)
-        configs = [*pipelined[:1], *plain[:1], *pipelined[1:2], *plain[1:3], *pipelined[2:], *plain[3:]]
+        configs = specialised_attention.candidates(kernel, gpu, attention.candidates(kernel, gpu, tf32))
     elif isinstance(kernel, Loops):
         direct, scattered, packed = (
             loops.candidates(kernel, gpu),

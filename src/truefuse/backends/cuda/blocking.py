@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import math
 
@@ -51,6 +53,25 @@ def register_blocked(kernel: Loops, block: Blocking) -> Loops:
     stores = dict.fromkeys(store.rewritten(rewrite) for rewrite in rewriters for store in kernel.stores)
     outer = tuple(x for old in kernel.outer if isinstance(x := rests.get(old, old), Var))
     return Loops(args=kernel.args, stores=tuple(stores), outer=outer)
+
+
+def in_pieces(kernel: Loops, count: int) -> Loops:
+    """The kernel with its one inner loop `count` times shorter, and each trip doing its place in every piece."""
+    if count == 1:
+        return kernel
+    (row,) = kernel.inner
+    place = sym.loop_var("place", row.extent // count)
+    pieces = [Rewriter({row: piece * place.extent + place}) for piece in range(count)]
+
+    def cut(x: body.Scalar) -> body.Scalar:
+        if not isinstance(x, Fold) or x.over != (row,):
+            return x
+        parts = (piece(x.body) for piece in pieces)
+        return Fold(x.combine, (place,), functools.reduce(functools.partial(body.apply, x.combine), parts))
+
+    kernel = kernel.rewritten(Rewriter(visit=cut))
+    stores = dict.fromkeys(store.rewritten(piece) for piece in pieces for store in kernel.stores)
+    return dataclasses.replace(kernel, stores=tuple(stores), inner=(place,))
 
 
 def work(kernel: Loops) -> int:

@@ -157,7 +157,7 @@ class Emitter:
         masks = self._masks(store.vars.union(everywhere), store.mask)
         spans = [self._binding(var).value for var in everywhere]
         shape = broadcast(value, self.size(store.offset), *masks, *spans)
-        pointer = self.spread(self._pointer(store.arg.position, store.offset), shape)
+        pointer = self.spread(self.pointer(store.arg.position, store.offset), shape)
         text = scalars.converted(value.text, store.value.dtype, DType.U8 if dtype is DType.BOOL else dtype)
         mask = f", mask={conjunction(masks)}" if masks else ""
         if store.combine == "set":
@@ -307,12 +307,12 @@ class Emitter:
 
     def _load(self, node: Load, tails: Sequence[Term]) -> Term:
         masks = list(dict.fromkeys([*tails, *self._masks((), node.mask)]))
-        pointer = self._pointer(node.arg.position, node.offset)
+        pointer = self.pointer(node.arg.position, node.offset)
         shape = broadcast(pointer, *masks)
         guard = f", mask={conjunction(masks)}, other=0" if masks else ""
         return Term(f"tl.load({self.spread(pointer, shape)}{guard})", shape)
 
-    def _pointer(self, position: int, offset: Size) -> Term:
+    def pointer(self, position: int, offset: Size) -> Term:
         """The constant goes on last, where it becomes part of the instruction and neighbours share the address."""
         constant = sym.constant_term(offset)
         at = self.size(offset - constant)

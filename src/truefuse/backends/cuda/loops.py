@@ -6,19 +6,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from truefuse.backends.cuda.blocking import Blocking, blockings, register_blocked, work
+from truefuse.backends.cuda.blocking import Blocking, blockings, in_pieces, register_blocked, work
 from truefuse.backends.cuda.direction import own_part
 from truefuse.backends.cuda.emitter import Emitter, Term, broadcast, flattened
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.overlap import wait_for_inputs
 from truefuse.backends.cuda.scalars import literal
 from truefuse.backends.cuda.source import Rendered, finish, power_of_two
-from truefuse.ir import Var, scalar, sym
+from truefuse.ir import Size, Var, scalar, sym
 from truefuse.schedule.body import Fold, Load, Rewriter
 from truefuse.schedule.kernel import Loops, extent, typical_step
 from truefuse.schedule.loops import with_loops
 
-_LONGEST_HELD_ROW = 8192
+_LONGEST_HELD_ROW, _MOST_PIECES = 8192, 8
+_FEW_WARPS_EACH = 16
 _WORTH_TIMING = 1 << 21
 _HEAVY = 600
 """With this many operations to a lane, a full vector of lanes would not fit in a thread's registers."""
@@ -63,21 +64,28 @@ class Pointwise:
 
 @dataclass(frozen=True)
 class Rows:
-    """A tile of `rows` by `columns`. A row that fits stays in registers; a longer one is read once for each pass."""
+    """A tile of `rows` by `columns`. A row that fits stays in registers; a longer one is read once for each pass.
+
+    A row may be cut into `pieces`, each a tile of its own. A warp then holds a whole row and reduces it by itself.
+    """
 
     rows: int
     columns: int
     warps: int
+    pieces: int = 1
 
     def render(self, kernel: Loops, gpu: Gpu) -> Rendered:
         mapping, (x, r) = flattened(x=kernel.outer, r=kernel.inner)
-        kernel = with_loops(kernel, (x,), (r,), mapping)
-        e = _RowEmitter(kernel, r, self.columns)
+        kernel = in_pieces(with_loops(kernel, (x,), (r,), mapping), self.pieces)
+        (r,) = kernel.inner
+        e = _RowEmitter(kernel, r, self.rows, self.columns)
         blocks = sym.ceildiv(x.extent, self.rows)
         e.bind_tile(x, f"{own_part(e, kernel, blocks)} * {self.rows}", self.rows, 0, 2)
         if e.is_held:
             e.bind_tile(r, "0", self.columns, 1, 2, whole=r.extent == self.columns)
-        wait_for_inputs(e, kernel, gpu, blocks, [store.value for store in kernel.stores])
+        # Weights that are loaded early take registers, and with many rows those decide how many run at once.
+        is_brief = sym.hint(blocks) * self.warps <= _FEW_WARPS_EACH * gpu.processors
+        wait_for_inputs(e, kernel, gpu, blocks, [store.value for store in kernel.stores if is_brief])
         along = [store for store in kernel.stores if r in store.vars and not e.is_held]
         once = [store for store in kernel.stores if store not in along]
         e.store_all(once)
@@ -89,9 +97,9 @@ class Rows:
 
 
 class _RowEmitter(Emitter):
-    def __init__(self, kernel: Loops, row: Var, columns: int) -> None:
+    def __init__(self, kernel: Loops, row: Var, rows: int, columns: int) -> None:
         super().__init__(kernel)
-        self.row, self.columns = row, columns
+        self.row, self.rows, self.columns = row, rows, columns
         self.is_held = sym.always_le(row.extent, columns)
 
     def bind_tile(self, var: Var, start: str, count: int, axis: int, rank: int, whole: bool = False) -> Term:
@@ -100,6 +108,13 @@ class _RowEmitter(Emitter):
             # An empty row is a multiple of the tile too.
             self.bind(var, value, self.let(f"{value} < {self.size(var.extent)}", value.shape, "live"))
         return value
+
+    def pointer(self, position: int, offset: Size) -> Term:
+        """A row of weights is loaded as a whole tile, or Triton would pass it between threads to match the others."""
+        found = super().pointer(position, offset)
+        if found.shape != (1, self.columns):
+            return found
+        return Term(self.spread(found, shape := (self.rows, self.columns)), shape)
 
     def fold(self, fold: Fold) -> Term:
         if fold.over != (self.row,):
@@ -130,8 +145,8 @@ def _pointwise(kernel: Loops, gpu: Gpu) -> Iterator[Pointwise]:
     blocks = [()] if kernel.collides else blockings(kernel)
     operations = work(kernel)
     is_light = operations < 40 and len(blocks) == 1
-    # A card starts less than one block in a nanosecond, which is too slow for light blocks of one vector to a thread.
-    scales = (1, 0.5, 0.25, 2) if not is_light else (1,) if points < _WORTH_TIMING else (2, 4, 1)
+    # A card starts about one block in a nanosecond, which is too slow for light blocks of one vector to a thread.
+    scales = (1, 0.5, 0.25, 2) if not is_light else (1,) if points < _WORTH_TIMING else (2, 1)
     for scale in scales:
         for block in blocks:
             blocked, copies = dict(block), math.prod(count for _, count in block)
@@ -173,9 +188,15 @@ def _rows(kernel: Loops, gpu: Gpu) -> Iterator[Rows]:
             yield Rows(height, width, min(max(height * width // 512, 1), 16))
         return
     few = rows * columns <= 1024 * 2 * gpu.processors
+    whole = []
     for tile, each in ((256, 8), (256, 4), (1024, 16)) if few else ((2048, 16), (1024, 32), (1024, 8), (4096, 32)):
         height = min(max(tile // columns, 1), power_of_two(rows))
-        yield Rows(height, columns, min(max(height * columns // (32 * each), 1), 16))
+        whole.append(Rows(height, columns, min(max(height * columns // (32 * each), 1), 16)))
+    cut = []
+    if isinstance(length, int) and (piece := math.gcd(length, 256)) >= 32 and 1 < length // piece <= _MOST_PIECES:
+        for warps, each in ((1, 1),) if few else ((4, 1), (4, 2)):
+            cut.append(Rows(warps * each * 256 // piece, piece, warps, length // piece))
+    yield from (*whole[:2], *cut, *whole[2:]) if few else (*cut[:1], *whole[:2], *cut[1:], *whole[2:])
 
 
 def _transposed_loop(kernel: Loops) -> Var | None:

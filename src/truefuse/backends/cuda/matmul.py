@@ -52,6 +52,10 @@ class Tiles:
         rows = zip((var.extent for var in kernel.m), self.box) if self.box else [(extent(kernel.m), self.m)]
         return extent(kernel.batch) * sym.product(sym.ceildiv(*side) for side in (*rows, (extent(kernel.n), self.n)))
 
+    def has_room(self, kernel: Contraction) -> bool:
+        """Whether the epilogue's operands can wait in registers while the sum runs."""
+        return self.m * self.n <= _SMALL_TILE
+
     def left(self, kernel: Contraction) -> Described | None:
         if self.box:
             return tma.image(kernel, self.box, self.k)
@@ -125,9 +129,9 @@ class Writer:
         return finish(kind, self.e, self.kernel, self.blocks, t.warps, scratch, maps, **options)
 
     def _early(self) -> list[Scalar]:
-        """The results whose loads go ahead of the sum. A large tile has no registers to spare for that."""
-        is_small = self.t.m * self.t.n <= _SMALL_TILE
-        return [store.value for strip in self.strips for store in strip.kernel.stores if is_small]
+        """The results whose loads go ahead of the sum."""
+        has_room = self.t.has_room(self.kernel)
+        return [store.value for strip in self.strips for store in strip.kernel.stores if has_room]
 
     @contextlib.contextmanager
     def _each_tile(self, first: str = "tl.program_id(0)", pace: int = 1, options: str = "") -> Iterator[Term]:

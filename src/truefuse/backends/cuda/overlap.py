@@ -15,6 +15,8 @@ from truefuse.schedule.kernel import Kernel
 
 _PREFETCHED_BYTES = range(1 << 13, 1 << 24)
 _MOST_EARLY_LOADS = 8
+_MOST_SIGNALS_EACH = 32
+"""Blocks that let the next kernel start are themselves started at half the rate, which shows when they are many."""
 _PREFETCH = by_one_thread("prefetch", "@first cp.async.bulk.prefetch.L2.global [$1], $2;", pointer="l", size="r")
 
 
@@ -27,7 +29,7 @@ def wait_for_inputs(e: Emitter, kernel: Kernel, gpu: Gpu, blocks: Size, early: S
     if gpu.has_dependent_launch:
         prefetch_weights(e, kernel, gpu, blocks)
         preload(e, early, weights_only=True)
-        e.line("gdc_wait()", "gdc_launch_dependents()")
+        e.line("gdc_wait()", *["gdc_launch_dependents()"] * (sym.hint(blocks) <= _MOST_SIGNALS_EACH * gpu.processors))
 
 
 def prefetch_weights(e: Emitter, kernel: Kernel, gpu: Gpu, blocks: Size) -> None:

@@ -18,6 +18,8 @@ from truefuse.schedule import body
 from truefuse.schedule.body import ROUNDINGS, Apply, Load, Result, Scalar
 from truefuse.schedule.kernel import Contraction, typical_step
 
+_WORKING_REGISTERS = 72
+
 
 @dataclass(frozen=True)
 class Specialised(Tiles):
@@ -33,6 +35,12 @@ class Specialised(Tiles):
     def assembles(self) -> bool:
         """The assembler wants one instruction's accumulators to fit in the registers that a thread starts with."""
         return self.widths[0] // 2 + 32 <= self.crew.registers
+
+    def has_room(self, kernel: Contraction) -> bool:
+        whole = (x for x in body.walk(*(store.value for store in kernel.stores)) if isinstance(x, Load))
+        words = sum(x.arg.dtype.itemsize / 4 for x in whole if not x.vars.isdisjoint(kernel.m))
+        needed = self.m * self.n * (1 + words) / (32 * self.warps) + _WORKING_REGISTERS
+        return super().has_room(kernel) or (words > 0 and needed <= self.crew.team_registers)
 
     def render(self, kernel: Contraction, gpu: Gpu) -> Rendered:
         main = Writer(self, kernel, gpu, e := Gluon(kernel))

@@ -6,7 +6,7 @@ values. Blocks are taken from the last to the first, because only the last can h
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from truefuse.backends.cuda import tma
@@ -24,15 +24,13 @@ from truefuse.schedule.kernel import Attention
 
 _ROWS, _WARPS = 64, 4
 """Those of one team."""
-_SHORTEST, _WIDEST = 129, 128
+_SHORTEST, _LONG, _WIDEST = 129, 1024, 128
 _RINGS = ("keys", "values")
 
 
 @dataclass(frozen=True)
 class Pipelined(Flash):
     """Each 64 of the `queries` have a team, and the teams share the stages."""
-
-    turns: int = 0
 
     def render(self, kernel: Attention, gpu: Gpu) -> Rendered:
         rings, crew = _rings(kernel, self.keys), Crew(self.queries // _ROWS, _WARPS, 1)
@@ -47,9 +45,6 @@ class Pipelined(Flash):
             e.barriers(f"{name}_ready", self.stages)
             e.barriers(f"{name}_free", self.stages, arrivals=crew.teams)
             shared += [name, f"{name}_ready", f"{name}_free"]
-        if self.turns:
-            e.barriers("turn", 2)
-            shared.append("turn")
         main.plan(gpu)
         team.write()
         fetcher.write({name: (maps.index(found.layout), found) for name, found in rings.items()}, mapping)
@@ -57,7 +52,15 @@ class Pipelined(Flash):
         return finish("attention", e, kernel, main.blocks, _WARPS, (), maps, maxnreg=crew.registers)
 
 
-def candidates(kernel: Attention, gpu: Gpu) -> list[Pipelined]:
+def candidates(kernel: Attention, gpu: Gpu, plain: Sequence[Flash]) -> list[Flash]:
+    """These among the `plain` ones. They lead where the rows are long, or each has a bias of its own to load."""
+    own = _feasible(kernel, gpu)
+    if sym.hint(kernel.key.extent) >= _LONG or (kernel.bias is not None and kernel.query in kernel.bias.vars):
+        return [*own[:1], *plain[:1], *own[1:2], *plain[1:3], *own[2:], *plain[3:]]
+    return [*plain[:3], *own[:2], *plain[3:], *own[2:]]
+
+
+def _feasible(kernel: Attention, gpu: Gpu) -> list[Pipelined]:
     row = (padded(kernel.depth) + padded(kernel.width)) * kernel.dtype.itemsize
     is_long = sym.hint(kernel.key.extent) >= _SHORTEST and sym.hint(kernel.query.extent) >= _ROWS
     if (
@@ -178,8 +181,6 @@ class _Team(_Role):
 
     def _start_scores(self, step: str) -> None:
         self._await("keys", step)
-        if self.f.turns == 1:
-            self.e.line(f"hopper.mbarrier.wait(turn.index(team), tl.cast({step}, tl.int32) + 1 - team & 1)")
         keys, zeros = self._stage("keys", step, self.depth), f"gl.zeros({_ROWS, self.f.keys}, tl.float32, scored)"
         self.e.line(
             f"product = hopper.warpgroup_mma(queries, {keys}.permute((1, 0)), {zeros}, use_acc=False, is_async=True)"
@@ -187,8 +188,6 @@ class _Team(_Role):
 
     def _weigh(self, step: str, query: Term, masked: bool, in_flight: int) -> tuple[Term, Term]:
         e, kernel, keys = self.e, self.kernel, self.f.keys
-        if self.f.turns == 1:
-            e.line("hopper.mbarrier.arrive(turn.index(1 - team))")
         at = e.let(f"tl.multiple_of(last - {step} * {keys}, {keys})")
         key = e.bind_tile(kernel.key, at.text, keys, 1, 2, whole=not masked)
         if kernel.bias is not None:
@@ -196,15 +195,11 @@ class _Team(_Role):
             e.value(kernel.bias)
         e.line(f"product = hopper.warpgroup_mma_wait({in_flight}, deps=(product,))")
         e.line(f"hopper.mbarrier.arrive(keys_free.index({self._slot(step)[0]}))")
-        if self.f.turns == 2:
-            e.line(f"hopper.mbarrier.wait(turn.index(team), tl.cast({step}, tl.int32) + 1 - team & 1)")
         weights, fade = self.weigh("product", query, key, masked)
         # The compilers would put the softmax after the next wait for the tensor cores. The first line ties it down, and
         # the second is a loop, past which nothing is then moved.
         e.line(f"total = hopper.warpgroup_mma_wait({in_flight}, deps=(total,))")
         self._await("values", step)
-        if self.f.turns == 2:
-            e.line("hopper.mbarrier.arrive(turn.index(1 - team))")
         return weights, fade
 
     def _keep(self, weights: Term) -> None:
