@@ -14,6 +14,7 @@ import time
 import warnings
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import truefuse
 from benchmarks import zoo
@@ -66,6 +67,8 @@ def check(name, device, dtype, **settings):
             model, inputs = zoo.load(name) if name in zoo.WORKLOADS else load(name)
             model = Tensors(model).eval() if name in zoo.WORKLOADS else model
             return compare(model.to(device), [x.to(device) for x in inputs], dtype, **settings)
+    except GuardOnDataDependentSymNode:
+        return None, f"torch.export cannot trace it in {dtype}, because it branches on the data"
     except Exception as error:
         return False, f"{type(error).__name__}: {str(error)[:600]}"
 

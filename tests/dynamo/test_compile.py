@@ -271,3 +271,15 @@ def test_every_call_gives_outputs_of_its_own_in_the_callers_mode(device):
     assert [y.is_inference() for y in outputs] == [False] * 3 + [True] * 3 + [False] * 3
     assert all(torch.equal(y, x.relu()) for x, y in zip(inputs, outputs))
     assert torch.equal(compiled(inputs[0]._neg_view()), (-inputs[0]).relu())
+
+
+def test_a_branch_on_data_is_refused_with_a_way_out_that_works():
+    class Guarded(torch.nn.Module):
+        def forward(self, x):
+            return x.clamp(-9, 9) if not x.isfinite().all() else x * 2
+
+    x = torch.tensor([1.0, -3.0])
+    with pytest.raises(RuntimeError, match="ir='torch_compile'"):
+        truefuse.compile(Guarded(), [x])
+    fast = truefuse.compile(Guarded(), ir="torch_compile", inputs=[x])
+    assert (fast(x).tolist(), fast(x / 0).tolist()) == ([2, -6], [9, -9])

@@ -15,6 +15,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _IntWrapper
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from truefuse._Device import Device, usable_device
@@ -23,6 +24,11 @@ from truefuse.dynamo import padded_encoder
 
 __all__ = ["trace"]
 
+_BRANCHES_ON_DATA = (
+    "truefuse: the model's Python code depends on the values in a tensor, so it has no single graph\n"
+    "  fix: compile it in pieces with ir='torch_compile', or write the branch with torch.cond or torch.where; "
+    "if it only guards float16 against overflow, pass the float32 model with enabled_precisions={torch.half}"
+)
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
@@ -109,7 +115,11 @@ def export(
     dynamic_shapes = shapes.dynamic_shapes(module, *structure.unflatten(marked)) if len(shapes) else None
     user_frames = mock.patch.object(_ModuleStackTracer, "_filter_traceback_frames", _user_frames, create=True)
     with torch.no_grad(), user_frames, padded_encoder.as_at_inference():
-        return torch.export.export(module, *structure.unflatten(values), dynamic_shapes=dynamic_shapes, **options)
+        try:
+            return torch.export.export(module, *structure.unflatten(values), dynamic_shapes=dynamic_shapes, **options)
+        except GuardOnDataDependentSymNode as error:
+            error.add_note(_BRANCHES_ON_DATA)
+            raise
 
 
 def example_of(leaf: Any, device: torch.device | None) -> Any:
