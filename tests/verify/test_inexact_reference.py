@@ -1,4 +1,4 @@
-"""A GPU's own float64 kernels may have only the digits of float32, for which a right engine is not to blame."""
+"""A right engine is not blamed for the source's own errors, such as float32 constants in a GPU's float64 kernels."""
 
 import pytest
 import torch
@@ -77,3 +77,14 @@ def test_a_copy_for_another_device_makes_its_tensors_there():
     module = torch.export.export(Lambda(function), (torch.ones(3),)).graph_module
     assert devices(copied(module, torch.device("meta"))) == ["meta", "meta"]
     assert devices(module) == ["cpu", "cpu"]
+
+
+def test_a_choice_that_the_source_gets_wrong_by_rounding_is_no_fault(device):
+    """Eager's cdist expands the square, which cancels for points far from the origin."""
+    generator = torch.Generator().manual_seed(0)
+    a, b = (300 + torch.randn(200, 3, generator=generator).to(device) for _ in "ab")
+    nearest = Lambda(lambda a, b: torch.cdist(a, b).argmin(-1))
+    exact = nearest(a.double(), b.double())
+    assert not torch.equal(nearest(a, b), exact)
+    fast = truefuse.compile(nearest, [a, b], require_full_compilation=True)
+    assert truefuse.report(fast).verified and torch.equal(fast(a, b), exact)

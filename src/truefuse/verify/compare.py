@@ -106,7 +106,7 @@ def compare(
     with np.errstate(all="ignore"):
         flat = [None if x is None else arrays.widen(x).reshape(-1) for x in (got, want, precise, slack)]
         judge = _Judge(name, tuple(got.shape), tolerance, arrays)
-        return judge.floats(dtype, *flat) if dtype.is_float else judge.integers(flat[0], flat[1], flat[3])
+        return judge.floats(dtype, *flat) if dtype.is_float else judge.integers(*flat)
 
 
 @dataclass(frozen=True)
@@ -116,13 +116,19 @@ class _Judge:
     tolerance: Tolerance
     arrays: Reference
 
-    def integers(self, got: Any, want: Any, slack: Any) -> Verdict:
+    def integers(self, got: Any, want: Any, precise: Any, slack: Any) -> Verdict:
+        """Where the source's own rounding decided otherwise than wider floats do, either decision is right."""
         wrong = got != want
         if not wrong.any():
             return Verdict(Measurement(self.name, 0, 0, 0))
         a, b = (self.arrays.numpy(x).astype(np.float64) for x in (got, want))
         # At least one, because float64 cannot tell large integers apart.
         error = np.where(self.arrays.numpy(wrong), np.maximum(abs(a - b), 1), 0)
+        if precise is not None:
+            apart = np.maximum(
+                abs(a - self.arrays.numpy(precise).astype(np.float64)), self.arrays.numpy(got != precise)
+            )
+            error = np.minimum(error, apart)
         measurement = Measurement(self.name, float(error.max()), 0, float(np.sqrt(np.mean(b * b))))
         wrong = error > (0 if slack is None else self.arrays.numpy(slack))
         return (

@@ -105,7 +105,7 @@ class Localiser:
         for position, want in enumerate(outputs):
             if want is not None:
                 observe(position, want)
-        precise = self._precise({key: x for key, (x, _) in differing.items() if DType.of(got[key].dtype).is_float})
+        precise = self._precise({key: x for key, (x, _) in differing.items()})
         doubts = []
         for key, array in got.items():
             if key in self._drawn or _value(graph, self.subject.labelled, key) in random:
