@@ -219,6 +219,23 @@ def scans_and_sorts(m):
 
 
 @program
+def many_sorts(m):
+    keys = m.draw(F32, (3, 45)).round(1)
+    keys[0, :5] = np.nan, -0.0, 0.0, -np.inf, np.inf
+    x = m.given(keys, (3, sym.symbol("length", 6, 60, 45)))
+    limits = m.given(np.array([[2**31 - 1, -(2**31), 0, -(2**31), 7]], np.int32))
+    sorts = [primitives.argsort(y, 1, descending) for y in (x, limits) for descending in (False, True)]
+    return [*sorts, primitives.argsort(x, 1, True, 5), primitives.argsort(x, 1, False, 1)]
+
+
+@program
+def turned(m):
+    """Neither operand lies along the sum."""
+    a, b = m.input(F16, 2, 136, 152), m.given(m.draw(F16, (2, 136, 104), 0.1))
+    return [ops.matmul(ops.swapaxes(a, 1, 2), b), ops.matmul(m.input(F16, 70, 136), ops.select(b, 0, 1))]
+
+
+@program
 def scalar_operations(m):
     special = np.array([0.0, -0.0, 0.5, -2.5, 1.0, 6.0, np.inf, np.nan], np.float32)
     pairs = [(m.given(np.repeat(special, 8)), m.given(np.tile(special, 8)))]

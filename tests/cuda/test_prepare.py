@@ -8,6 +8,8 @@ from truefuse import ops
 from truefuse.backends.cuda import prepare as rules
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.ir import DType, Op, Tracer, interpret, primitives, sym, validate
+from truefuse.schedule.kernel import typical_step
+from truefuse.schedule.scheduler import schedule
 
 
 def prepared(build):
@@ -92,6 +94,16 @@ def test_a_mask_bounds_the_keys_and_a_learnt_bias_does_not():
         return [*windowed(m), ops.attention(q, q, q, m.weight(F16, 512, 512))]
 
     assert [len(node.inputs) for node in prepared(build).nodes if node.op is Op.ATTENTION] == [6, 6, 4]
+
+
+def test_large_float32_operands_are_stored_along_the_sum():
+    def build(m):
+        a, b = (m.given(m.draw(F32, (1024, 512), 0.1)) for _ in "ab")
+        return [ops.matmul(ops.swapaxes(a, 0, 1), b), ops.matmul(a, ops.swapaxes(b, 0, 1))]
+
+    tasks = [task for task in schedule(prepared(build), []) if task.kernel.flops]
+    assert [[x.space.value for x in task.buffers[:2]] for task in tasks] == [["slot", "slot"], ["input", "input"]]
+    assert all(typical_step(x.offset, task.kernel.k[0]) == 1 for task in tasks for x in (task.kernel.a, task.kernel.b))
 
 
 def test_what_no_template_takes_is_composed():

@@ -216,7 +216,8 @@ class EngineCall(_Call):
         # Outputs for the next call are allocated while the GPU runs this one. That is safe on the default stream, which
         # cannot be captured.
         stream = self._stream()
-        made, addresses = (not stream and spare.pop(0, None)) or self._new_outputs(outputs)
+        kept = None if stream else spare.pop(0, None)
+        made, addresses = kept or self._new_outputs(outputs)
         direct(pointers + addresses, stream)
         if works_ahead and not stream:
             spare[0] = self._new_outputs(outputs)
@@ -292,7 +293,7 @@ class EngineCall(_Call):
             )
             most = _MOST_SPARE_BYTES if self.engine.kernel_count <= _FEW_KERNELS else _NEGLIGIBLE_BYTES
             works_ahead = sum(dense.nbytes for dense in direct.outputs) <= most
-            usual = _Usual(guards.check, len(arguments), direct.call.__call__, outputs, works_ahead)
+            usual = _Usual(guards.check, len(arguments), method_of(direct.call), outputs, works_ahead)
         return _Ready(shapes, symbols, direct.call if direct else None, outputs, passed, in_place, usual)
 
     def _passed(self, arguments: Sequence[Any]) -> tuple[int | None, ...] | None:
@@ -334,6 +335,11 @@ class InterpreterCall(_Call):
     def _laid_out(self, position: int, array: np.ndarray, symbols: Mapping[Var, int]) -> torch.Tensor:
         strides = self._strides(position, Dense.of(self.outputs[position], array.shape), symbols)
         return _restrided(from_numpy(array), strides, self.device)
+
+
+def method_of(call: Any) -> Any:
+    """Python calls a bound method faster than it does an object."""
+    return call.__call__
 
 
 def _specs(graph: Graph, names: Sequence[str], values: Sequence[Any]) -> list[TensorSpec]:

@@ -223,6 +223,10 @@ def copy(x: Value) -> Value:
     return _make(Op.ELEMENTWISE, [x], x.dtype, x.shape, fn="cast")
 
 
+def is_copy(x: Value) -> bool:
+    return x.node.attrs.get("fn") == "cast" and x.node.inputs[0].dtype is x.dtype
+
+
 def matmul(a: Value, b: Value) -> Value:
     """[..., M, K] times [K, N] or [..., K, N]. The result is in the type it was summed in: `a.dtype.wide`."""
     fits = min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-2] and b.shape[:-2] in ((), a.shape[:-2])

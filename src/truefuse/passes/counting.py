@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from truefuse.ir import DType, Node, Op, Size, Value
+from truefuse.ir import DType, Node, Op, Size, Value, primitives
 from truefuse.passes.rewrite import is_fn, number
 
 
@@ -29,7 +29,7 @@ def _holds_when_less(condition: Value, start: Size, stop: Size) -> bool:
 
 
 def _uncopied(x: Value) -> Value:
-    return x.node.inputs[0] if is_fn(x, "cast") and x.node.inputs[0].dtype is x.dtype else x
+    return x.node.inputs[0] if primitives.is_copy(x) else x
 
 
 def _as_size(x: Value) -> Size | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from truefuse.ir import Op, Shape, Size, Value, Var, sym
+from truefuse.ir import Op, Shape, Size, Value, Var, primitives, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Indirect, Scalar
 from truefuse.schedule.group import Group
@@ -24,7 +24,9 @@ _PRECEDENCE: dict[Op | None, int] = {Op.CONV: 0, Op.ATTENTION: 1}
 def choose_layouts(groups: Sequence[Group], fixed: Mapping[Value, Order], weights: set[Value]) -> dict[Value, Order]:
     """The order of every stored value. The `order` of each elementwise group is changed to suit."""
     orders = dict(fixed)
-    for group in sorted(groups, key=lambda group: _PRECEDENCE.get(group.anchor and group.anchor.op, len(_PRECEDENCE))):
+    for group in sorted(
+        groups, key=lambda group: _PRECEDENCE.get(group.anchor.op if group.anchor else None, len(_PRECEDENCE))
+    ):
         for hook, variables in _demands(group, weights):
             for read in body.walk(hook):
                 if isinstance(read, Read) and (order := _following(read.at, variables)):
@@ -56,8 +58,12 @@ def _demands(group: Group, weights: set[Value]) -> Iterator[tuple[Scalar, Sequen
         yield f["a"], (*f["m"], *taps, *f["batch"], *channel) if is_conv else (*f["batch"], *f["m"], *f["k"])
         if is_conv and not channel:
             yield f["b"], (*taps, *f["batch"], *f["n"])
-        elif is_conv or any(isinstance(x, Read) and x.value in weights for x in body.walk(f["b"])):
+        elif is_conv or any(x in weights or primitives.is_copy(x) for x in _values_in(f["b"])):
             yield f["b"], (*f["batch"], *f["n"], *f["k"])
+
+
+def _values_in(hook: Scalar) -> Iterator[Value]:
+    return (x.value for x in body.walk(hook) if isinstance(x, Read))
 
 
 def _following(at: Shape, variables: Sequence[Var]) -> Order:

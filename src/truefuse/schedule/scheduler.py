@@ -77,11 +77,10 @@ def with_copies(graph: Graph) -> Graph:
     read = {value for node in nodes for value in node.inputs}
     outputs: list[Value] = []
     for value in (new.get(value, value) for value in graph.outputs):
-        is_copy = value.node.attrs.get("fn") == "cast" and value.node.inputs[0].dtype is value.dtype
         is_shared = value in read and value.node.op not in (Op.CONCAT, Op.SCATTER)
         outputs.append(
             copy(value)
-            if is_shared or (value in known and not is_copy) or value in (*graph.inputs, *outputs)
+            if is_shared or (value in known and not primitives.is_copy(value)) or value in (*graph.inputs, *outputs)
             else value
         )
     return dataclasses.replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
@@ -89,13 +88,16 @@ def with_copies(graph: Graph) -> Graph:
 
 def _is_planar_input(graph: Graph, image: Value) -> bool:
     """Whether `image` is an input, or a view of one, whose channels do not lie side by side."""
-    base = base_of(image)
-    if base.node.op is not Op.INPUT or image.shape[1] == 1:
-        return False
-    at = primitives.axis_indices(image.shape)
-    strides = sym.dense_strides(base.shape, layout_of(graph, base.node["name"], base))
-    reads = [x for x in body.walk(Lowering({base}).read(image, at)) if isinstance(x, Read)]
-    return isinstance(at[1], sym.Var) and any(sym.coefficient_of(sym.offset(x.at, strides), at[1]) != 1 for x in reads)
+    return base_of(image).node.op is Op.INPUT and lies_apart(graph, image, 1)
+
+
+def lies_apart(graph: Graph, x: Value, axis: int) -> bool:
+    """Whether neighbours along `axis` are apart in what `x` is a view of, taken as row-major unless it is an input."""
+    base, at = base_of(x), primitives.axis_indices(x.shape)
+    order = layout_of(graph, base.node["name"], base) if base.node.op is Op.INPUT else None
+    strides, along = sym.dense_strides(base.shape, order), at[axis]
+    reads = [read for read in body.walk(Lowering({base}).read(x, at)) if isinstance(read, Read)]
+    return isinstance(along, sym.Var) and any(sym.coefficient_of(sym.offset(y.at, strides), along) != 1 for y in reads)
 
 
 def _task(group: Group, buffers: Mapping[Value | None, Buffer]) -> Task:

@@ -148,7 +148,7 @@ def candidates(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Candidate]:
         configs = [*scattered[:1], *packed[:1], *direct[:2], *scattered[1:], *direct[2:], *packed[1:]]
     else:
         assert isinstance(kernel, Ordered)
-        configs = ordered.candidates(kernel)
+        configs = [*ordered.candidates(kernel)]
     return [Candidate(x, kernel, gpu) for x in configs]
 
 

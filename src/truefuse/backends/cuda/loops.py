@@ -188,6 +188,8 @@ def _rows(kernel: Loops, gpu: Gpu) -> Iterator[Rows]:
             yield Rows(height, width, min(max(height * width // 512, 1), 16))
         return
     few = rows * columns <= 1024 * 2 * gpu.processors
+    if not is_held and sym.hint(length) >= 8 * columns and rows <= 8 * gpu.processors:
+        yield from (Rows(1, 4 * columns, 16), Rows(1, 2 * columns, 16))
     whole = []
     for tile, each in ((256, 8), (256, 4), (1024, 16)) if few else ((2048, 16), (1024, 32), (1024, 8), (4096, 32)):
         height = min(max(tile // columns, 1), power_of_two(rows))

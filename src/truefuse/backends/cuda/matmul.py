@@ -198,8 +198,9 @@ class Writer:
         e = self.e
         if found is not None:
             text = "{}.load({})".format(*self._through_map(strip, found))
-            text += f".reshape{shape if axis else shape[::-1]}" * (len(found.at) > 2)
-            return e.let(text if axis else f"{text}.T", shape)
+            is_turned = bool(axis) == found.is_transposed
+            text += f".reshape{shape[::-1] if is_turned else shape}" * (len(found.at) > 2)
+            return e.let(text + ".T" * is_turned, shape)
         with e.block():
             k = e.lanes(self.t.k, axis, 2)
             fits = sym.mod(self.depth, self.t.k) == 0

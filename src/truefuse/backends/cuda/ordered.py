@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from truefuse.backends.cuda import scalars
-from truefuse.backends.cuda.emitter import Emitter, Term, flattened
+from truefuse.backends.cuda.emitter import Emitter, Term, broadcast, flattened
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.overlap import wait_for_inputs
 from truefuse.backends.cuda.source import Rendered, finish, power_of_two
-from truefuse.ir import DType, scalar, sym
+from truefuse.ir import DType, Var, scalar, sym
 from truefuse.schedule.body import Fold, Rewriter
 from truefuse.schedule.kernel import Ordered, extent, typical_step
+
+LONGEST_SORTED = 4096
+_FEW_COMPARISONS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -75,10 +79,54 @@ class Rank:
         return finish("sort", e, kernel, tiles * x.extent, min(max(self.rows * self.columns // 512, 1), 8))
 
 
-def candidates(kernel: Ordered) -> list[Scan | Rank]:
+@dataclass(frozen=True)
+class Network:
+    """Sorts `rows` whole rows with a bitonic network. A key carries its position, which makes the sort stable."""
+
+    rows: int
+    warps: int
+
+    def render(self, kernel: Ordered, gpu: Gpu) -> Rendered:
+        mapping, (x,) = flattened(x=kernel.outer)
+        kernel = kernel.rewritten(Rewriter(mapping), outer=(x,))
+        e, blocks, columns = Emitter(kernel), sym.ceildiv(x.extent, self.rows), _longest(kernel.along)
+        kept = min(_longest(kernel.place), columns)
+        e.bind_tile(x, f"{e.as_index('tl.program_id(0)')} * {self.rows}", self.rows, 0, 2)
+        wait_for_inputs(e, kernel, gpu, blocks)
+        with e.block():
+            along = e.lanes(columns, 1, 2)
+            e.bind(kernel.along, along, live := e.let(f"{along} < {e.size(kernel.along.extent)}", along.shape, "live"))
+            key, sign = _key(e, kernel), 1 if kernel.kind == "descending" else -1
+            packed = f"{key}.to(tl.int64) * {sign * columns} + ({columns - 1} - {along})"
+            keys = Term(f"tl.where({live}, {packed}, {-(1 << 62)})", broadcast(key, along))
+            keys = e.let(e.spread(keys, (self.rows, columns)), name="keys")
+        best = f"tl.topk({keys}, {kept})" if kept < columns else f"tl.sort({keys}, descending=True)"
+        with e.block():
+            place = e.lanes(kept, 1, 2)
+            e.bind(kernel.place, place, e.let(f"{place} < {e.size(kernel.place.extent)}", place.shape, "live"))
+            e.store_results(kernel, e.let(f"{columns - 1} - ({best} & {columns - 1})", (self.rows, kept)))
+        return finish("sort", e, kernel, blocks, self.warps)
+
+
+def _longest(var: Var) -> int:
+    return power_of_two(min(max(var.hi + 1, 2), 2 * LONGEST_SORTED))
+
+
+def _sorts(kernel: Ordered, length: int, rows: int) -> list[Rank | Network]:
+    """Ranking is quadratic, but spreads even one row over the whole card."""
+    ranks = dict.fromkeys(Rank(min(length, a), min(length, b)) for a, b in ((16, 256), (32, 128), (8, 1024)))
+    comparisons, columns = rows * max(length, 64) ** 2, _longest(kernel.along)
+    if comparisons <= _FEW_COMPARISONS or kernel.value.dtype.itemsize > 4 or columns > LONGEST_SORTED:
+        return [*ranks]
+    height = min(max(512 // columns, 1), rows)
+    network = Network(height, min(max(height * columns // 256, 1), 16))
+    return [network, *list(ranks)[: 1 if comparisons > 8 * _FEW_COMPARISONS else None]]
+
+
+def candidates(kernel: Ordered) -> Sequence[Scan | Rank | Network]:
     length, rows = power_of_two(max(sym.hint(kernel.along.extent), 16)), power_of_two(sym.hint(extent(kernel.outer)))
     if kernel.kind in ("ascending", "descending"):
-        return list(dict.fromkeys(Rank(min(length, a), min(length, b)) for a, b in ((16, 256), (32, 128), (8, 1024))))
+        return _sorts(kernel, length, rows)
     is_strided = bool(kernel.outer) and typical_step(kernel.stores[0].offset, kernel.outer[-1]) == 1
     columns = min(length, 64 if is_strided else 4096)
     return [Scan(min(rows, 32 if is_strided else max(512 // columns, 1)), columns)]

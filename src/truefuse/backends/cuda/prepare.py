@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from truefuse import ops
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.masks import bound_keys
@@ -12,9 +14,10 @@ from truefuse.ops.shape import replaced
 from truefuse.passes import simplify
 from truefuse.passes.attention import WIDEST_HEAD, expand_attention
 from truefuse.passes.groups import join_groups
-from truefuse.passes.rewrite import Facts, rewrite, rule
+from truefuse.passes.rewrite import Facts, Rule, rewrite, rule
 from truefuse.schedule.lowering import Lowering, Read
 from truefuse.schedule.roots import base_of
+from truefuse.schedule.scheduler import lies_apart
 
 _VECTOR_BYTES = 16
 _WIDE_GROUP = 32
@@ -35,6 +38,7 @@ def prepare(graph: Graph, gpu: Gpu) -> Graph:
         store_rearranged_image,
         pad_depth,
         leave_sums_to_norms(graph, gpu),
+        Rule(Op.MATMUL, functools.partial(store_depth_last, graph)),
     )
     return rewrite(rewrite(graph, rules), [simplify.flatten_concats, simplify.merge_views])
 
@@ -148,6 +152,19 @@ def pad_depth(node: Node, facts: Facts) -> Value | None:
         return None
     extra = _missing(a.shape[-1], a)
     return node.clone([_with_zeros(a, a.ndim - 1, extra), _with_zeros(b, b.ndim - 2, extra)]).output if extra else None
+
+
+def store_depth_last(graph: Graph, node: Node, facts: Facts) -> Value | None:
+    """The tensor cores take float32 only along the summed axis, and turning each tile costs far more than one copy."""
+    a, b = node.inputs
+    rows, columns, depth = (sym.hint(size) for size in (a.shape[-2], b.shape[-1], a.shape[-1]))
+    if a.dtype is not DType.F32 or min(rows, columns) < 256 or sym.hint(node.output.size) * depth < 1 << 28:
+        return None
+    if base_of(a).node.op is Op.INPUT and lies_apart(graph, a, -1):
+        a = primitives.copy(a)
+    if not facts.is_constant(b) and lies_apart(graph, b, -2):
+        b = ops.swapaxes(primitives.copy(ops.swapaxes(b, -1, -2)), -1, -2)
+    return None if (a, b) == node.inputs else node.clone([a, b]).output
 
 
 def _improved(conv: Value, facts: Facts) -> Value:

@@ -1,14 +1,14 @@
-"""Long sorts, as short ones. The sort kernel ranks each element against all others, which is quadratic."""
+"""Long sorts, as short ones that the templates can take."""
 
 from __future__ import annotations
 
 from truefuse import ops
+from truefuse.backends.cuda.ordered import LONGEST_SORTED
 from truefuse.ir import DType, Node, Op, Value, primitives, sym
 from truefuse.ops.shape import replaced
 from truefuse.passes.rewrite import Facts, rule
 
 _CHUNK = 1024
-_LONGEST_RANKED = 4096
 
 
 @rule(Op.ARGSORT)
@@ -17,10 +17,10 @@ def select_in_chunks(node: Node, facts: Facts) -> Value | None:
     (x,), axis, descending = node.inputs, node["axis"], node["descending"]
     length, count = x.shape[axis], node.output.shape[axis]
     longest = sym.bounds(length)[1]
-    if sym.hint(length) <= _LONGEST_RANKED or longest >= 2**30:
+    if sym.hint(length) <= LONGEST_SORTED or longest >= 2**30:
         return None
     most, chunks = int(min(sym.bounds(count)[1], longest)), -(-int(longest) // _CHUNK)
-    is_few = most * chunks <= _LONGEST_RANKED
+    is_few = most * chunks <= LONGEST_SORTED
     chunks = chunks if is_few else 1 << (chunks - 1).bit_length()
     # Padding comes last in its row and sorts last, so being stable keeps it behind every real element.
     fill = x.dtype.lowest if descending else float("nan") if x.dtype.is_float else x.dtype.highest

@@ -108,7 +108,8 @@ def finish(
         f"def launch_{entry}({plain}):\n{caveat * is_boxed}"
         f"    {entry}[({host(blocks)},)]({plain}{descriptors}, **OPTIONS)\n",
     ]
-    source, numbers = "\n\n\n".join(parts), (*e.symbols, *[0] * e.is_reversible)
+    source = "\n\n\n".join(parts)
+    numbers: tuple[Size, ...] = (*e.symbols, 0) if e.is_reversible else e.symbols
     return Rendered(entry, source, blocks, len(pointers), tuple(scratch), numbers, tuple(maps), e.is_reversible)
 
 

@@ -64,6 +64,11 @@ class Specialised(Tiles):
 
 
 class _Role(Writer):
+    @property
+    def operands(self) -> list[Described]:
+        found = [self.t.left(self.kernel), *(self.t.right(self.kernel, strip.width) for strip in self.strips)]
+        return [x for x in found if x is not None]
+
     def _stage(self, tile: Term, at: Term) -> tuple[Term, Term, Term]:
         """How many steps the block has taken, the stage that this one uses, and the phase of that stage's barriers."""
         t, e = self.t, self.e
@@ -76,11 +81,6 @@ class _Role(Writer):
 
 
 class _Fetcher(_Role):
-    @property
-    def operands(self) -> list[Described]:
-        found = [self.t.left(self.kernel), *(self.t.right(self.kernel, strip.width) for strip in self.strips)]
-        return [x for x in found if x is not None]
-
     def write(self) -> None:
         """The first stages get their weights while the kernel before this one still runs."""
         t, e, b = self.t, self.e, self.kernel.b
@@ -159,9 +159,10 @@ class _Team(_Role):
         with self._each_step() as at:
             _, stage, phase = self._stage(tile, at)
             e.line(f"hopper.mbarrier.wait(ready.index({stage}), {phase})")
-            a = e.let(f"left.index({stage}).reshape({[t.m, t.k]})", name="a")
-            for i, strip in enumerate(self.strips):
-                b = f"right{i}.index({stage}).reshape({[strip.width, t.k]}).permute((1, 0))"
+            left, *rights = self.operands
+            a = e.let(_as_matrix(f"left.index({stage})", [t.m, t.k], left.is_transposed), name="a")
+            for i, (strip, right) in enumerate(zip(self.strips, rights)):
+                b = _as_matrix(f"right{i}.index({stage})", [t.k, strip.width], not right.is_transposed)
                 e.line(f"{strip.acc} = hopper.warpgroup_mma({a}, {b}, {strip.acc}, is_async=True)")
             e.line(f"{names} = hopper.warpgroup_mma_wait({len(self.strips)}, deps=({names},))")
             e.line(*(f"{strip.acc} = hopper.warpgroup_mma_init({strip.acc})" for strip in self.strips))
@@ -189,6 +190,10 @@ class _Team(_Role):
             moved = e.let(f"gl.convert_layout({narrow}, coalesced).to(tl.float32)", strip.acc.shape)
         with e.knowing({node: moved}):
             e.store_all(strip.kernel.stores, [var for var in node.vars if not var.is_symbol])
+
+
+def _as_matrix(stage: str, shape: list[int], is_turned: bool) -> str:
+    return f"{stage}.reshape({shape[::-1]}).permute((1, 0))" if is_turned else f"{stage}.reshape({shape})"
 
 
 def _first_narrowing(kernel: Contraction, columnwise: set[Var]) -> tuple[Scalar, DType]:

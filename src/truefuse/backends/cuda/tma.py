@@ -34,6 +34,7 @@ class Axis:
 class Described:
     layout: TensorMap
     at: tuple[Size, ...]
+    is_transposed: bool = False
 
 
 def matrix(arg: Arg, offset: Size, groups: Sequence[Vars], block: Sequence[int]) -> Described | None:
@@ -56,7 +57,14 @@ def _matrix(arg: Arg, offset: Size, groups: tuple[Vars, ...]) -> Described | Non
 
 
 def operand(hook: Scalar, groups: Sequence[Vars], block: Sequence[int]) -> Described | None:
-    return matrix(hook.arg, hook.offset, groups, block) if isinstance(hook, Load) and hook.mask is body.TRUE else None
+    """The last group is summed over. The tensor cores also take 16-bit floats that lie along the one before."""
+    if not isinstance(hook, Load) or hook.mask is not body.TRUE:
+        return None
+    found = matrix(hook.arg, hook.offset, groups, block)
+    if found or not hook.arg.dtype.is_half:
+        return found
+    found = matrix(hook.arg, hook.offset, [*groups[:-2], *groups[:-3:-1]], [*block[:-2], *block[:-3:-1]])
+    return found and dataclasses.replace(found, is_transposed=True)
 
 
 def stack(hook: Scalar, rows: Var, columns: Var, block: Sequence[int]) -> Described | None:

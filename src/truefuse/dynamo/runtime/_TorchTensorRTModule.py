@@ -16,7 +16,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 
 from truefuse.build.report import EngineReport, Report
 from truefuse.dynamo._settings import CompilationSettings
-from truefuse.dynamo.boundary import EngineCall
+from truefuse.dynamo.boundary import EngineCall, method_of
 from truefuse.dynamo.runtime import operator
 from truefuse.engine import Engine, Portable
 from truefuse.errors import EngineFileError, InputError
@@ -133,8 +133,7 @@ class TorchTensorRTModule(torch.nn.Module):
             raise InputError(
                 "the engine was built with strip_engine_weights; give it weights with refit_module_weights"
             )
-        # Python calls a bound method faster than it does an object.
-        self._call = EngineCall(self.boundary, self.engine).__call__
+        self._call = method_of(EngineCall(self.boundary, self.engine))
 
     def enable_profiling(
         self, profiling_results_dir: str | os.PathLike[str] | None = None, profile_format: str = "perfetto"
