@@ -226,7 +226,7 @@ class Session:
             outcome += "" if row["matches"] else f", WRONG: {row['allowed_error']:.1e} is allowed"
         else:
             outcome = row["failure"].splitlines()[0][:160]
-        print(f"{task.workload:<18} {task.peer:<13} {outcome}", file=sys.stderr, flush=True)
+        print(f"{task.workload:<18} {task.peer:<18} {outcome}", file=sys.stderr, flush=True)
         save(self.results, self.options.output)
 
 

@@ -26,7 +26,8 @@ DEFAULT_PEERS = {
     "cpu": ("truefuse", "eager", "inductor", "onnxruntime", "openvino"),
 }
 PEERS = {
-    device: (*peers, "max-autotune", "truefuse-dynamic", "truefuse-onnx") for device, peers in DEFAULT_PEERS.items()
+    device: (*peers, "max-autotune", "max-autotune-quick", "truefuse-dynamic", "truefuse-onnx")
+    for device, peers in DEFAULT_PEERS.items()
 }
 
 

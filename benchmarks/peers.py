@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 
@@ -29,7 +30,7 @@ def eager_graph(workload, task):
     return _in_a_graph(plain.call, workload, plain.facts)
 
 
-def inductor(workload, task, mode="default"):
+def inductor(workload, task, **options):
     import torch._inductor.config
 
     torch._dynamo.reset()
@@ -39,28 +40,44 @@ def inductor(workload, task, mode="default"):
         model = model.to(memory_format=torch.channels_last)
         inputs = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
 
-    def compiled(mode):
-        call = functools.partial(torch.compile(model, mode=mode, dynamic=False), *inputs)
-        call()
+    def compiled():
+        call = functools.partial(torch.compile(model, options=options, dynamic=False), *inputs)
+        with _tuning_in_turn():
+            call()
         return call
 
     if task.device == "cpu":
-        return Runner(compiled(mode), {"mode": mode})
+        return Runner(compiled(), {"options": options})
     if not workload.host_constants:
-        call = compiled(mode)
+        call = compiled()
         memory = _device_memory(workload, call)
         try:
-            return _in_a_graph(call, workload, {"mode": mode, **memory})
+            return _in_a_graph(call, workload, {"options": options, **memory})
         except CaptureError:
             torch._dynamo.reset()
-    mode = "reduce-overhead" if mode == "default" else "max-autotune"
-    call = compiled(mode)
+    options["triton.cudagraphs"] = True
+    call = compiled()
 
     def step():
         torch.compiler.cudagraph_mark_step_begin()
         return call()
 
-    return Runner(step, {"mode": mode})
+    return Runner(step, {"options": options})
+
+
+def _tuning_in_turn():
+    """Inductor times its candidates under the lock that truefuse's tuner takes, so that neither disturbs the other."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    from truefuse.backends.cuda.timing import exclusive_use
+
+    def in_turn(call, *args, measure=benchmarker.benchmark_gpu, **kwargs):
+        # The first call may compile.
+        call()
+        with exclusive_use():
+            return measure(call, *args, **kwargs)
+
+    return mock.patch.object(benchmarker, "benchmark_gpu", in_turn)
 
 
 def onnxruntime(workload, task):
@@ -140,7 +157,8 @@ PEERS = {
     "eager": eager,
     "eager-graph": eager_graph,
     "inductor": inductor,
-    "max-autotune": functools.partial(inductor, mode="max-autotune-no-cudagraphs"),
+    "max-autotune": functools.partial(inductor, max_autotune=True, coordinate_descent_tuning=True),
+    "max-autotune-quick": functools.partial(inductor, max_autotune=True),
     "onnxruntime": onnxruntime,
     "openvino": openvino,
     "truefuse": truefuse_static,

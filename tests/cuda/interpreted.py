@@ -51,6 +51,7 @@ class InterpretedRuntime:
 
     def __init__(self, lowered, weights):
         self.lowered, self.weights, self.status = lowered, weights, np.zeros(1, np.int32)
+        self.buffers = {x.kernel: own for key, each in lowered.buffers.items() for x, own in zip(key.launches, each)}
 
     def bind(self, segment, symbols):
         def size(x):
@@ -68,8 +69,8 @@ class InterpretedRuntime:
             }
             zeroed = [np.zeros(size(x), np.uint8) for x in segment.zeroed]
             tables[Space.ZEROED] = [x.ctypes.data for x in zeroed]
-            for launch, buffers in zip(segment.launches, self.lowered.buffers[segment]):
-                code = self.lowered.plan.kernels[launch.kernel]
+            for launch in segment.launches:
+                code, buffers = self.lowered.plan.kernels[launch.kernel], self.buffers[launch.kernel]
                 if size(code.grid[0]):
                     lengths = [size(x.size) * x.dtype.itemsize for x in buffers]
                     arrays = [_at(tables[ref.space][ref.index], n) for ref, n in zip(launch.args, lengths)]
