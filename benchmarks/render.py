@@ -37,7 +37,7 @@ def markdown(results, workloads=None):
             f"`{name}`",
             str(rows.get("truefuse", {}).get("kernels", "")),
             *(_cell(rows, peer, "build_seconds", 1) for peer in built),
-            *(_cell(rows, peer, "memory_bytes", 2**-20) for peer in sized),
+            *(_memory(rows, peer) for peer in sized),
         ]
         for name, rows in grid.items()
     ]
@@ -111,6 +111,12 @@ def _time(row):
 
 def _cell(rows, peer, key, scale):
     return number(rows[peer][key] * scale) if key in rows.get(peer, {}) else ""
+
+
+def _memory(rows, peer):
+    """In brackets, a peer's memory inside its CUDA graph."""
+    tensors, captured = (_cell(rows, peer, key, 2**-20) for key in ("memory_bytes", "captured_bytes"))
+    return tensors + f" ({captured})" * bool(captured)
 
 
 def _floor(results, rows):

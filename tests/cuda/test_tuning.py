@@ -10,6 +10,7 @@ from truefuse.backends.cuda import CudaBackend, tuner
 from truefuse.backends.cuda.choices import Choices
 from truefuse.build.lower import lower, pack_weights
 from truefuse.engine import Engine
+from truefuse.schedule.scheduler import schedule
 
 
 def test_choices_travel_in_the_timing_cache_file(tmp_path, monkeypatch):
@@ -26,6 +27,16 @@ def test_a_file_that_is_no_timing_cache_is_left_as_it_is(tmp_path):
     with pytest.warns(UserWarning, match="not a truefuse timing cache"):
         Choices(path).update({"d" * 64: "first"})
     assert path.read_bytes() == b"\x00\xff another tool's"
+
+
+def test_a_smooth_grid_is_tuned_apart_from_scattered_ones():
+    graph, maker = traced("sampling")
+    (task,), random = schedule(graph, []), np.random.default_rng(0)
+    shape = maker.inputs[1].shape
+    smooth = np.broadcast_to(np.stack(np.meshgrid(*(np.linspace(-1, 1, n) for n in shape[2:0:-1])), -1), shape)
+    grids = [random.uniform(-1, 1, shape), random.standard_normal(shape), smooth, smooth * 0.7 + 0.1]
+    a, b, c, d = (tuner.data_signature(task, Options(example={"x2": grid}.get)) for grid in grids)
+    assert a == b != c == d
 
 
 def test_an_old_architecture_is_refused_by_name():

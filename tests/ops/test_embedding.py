@@ -19,7 +19,7 @@ def bags(mode):
         F.embedding_bag(ids[:6].reshape(2, 3), table, mode=mode),
         F.embedding_bag(ids[:6].reshape(2, 3), table, mode=mode, padding_idx=2),
         # Evenly spaced offsets, with a last bag that is longer than the others.
-        F.embedding_bag(ids, table, torch.arange(0, 6, 2), mode=mode),
+        F.embedding_bag(ids, table, torch.arange(0, 6, 2, device=ids.device), mode=mode),
     )
 
 

@@ -21,7 +21,7 @@ from truefuse.backends.cuda.direction import alternate
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.prepare import prepare
 from truefuse.backends.cuda.source import Rendered
-from truefuse.backends.cuda.tuner import Choice, tune
+from truefuse.backends.cuda.tuner import Choice, data_signature, tune
 from truefuse.engine.cuda import driver
 from truefuse.engine.plan import KernelCode, Target
 from truefuse.engine.store import content_key
@@ -96,7 +96,8 @@ class CudaBackend:
         choices, keys, limits, settled = Choices(options.timing_cache), {}, {}, {}
         context = f"{self.device.name} {triton_version()} {__version__} {options.effort}"
         for kernel, found in waiting.items():
-            keys[kernel] = content_key(found[0].rendered.source, context, str([x.hint for x in kernel.symbols]))
+            sizes, data = [x.hint for x in kernel.symbols], data_signature(users[kernel][0], options)
+            keys[kernel] = content_key(found[0].rendered.source, context, f"{sizes}{data}")
             limits[kernel] = _TIMED_AT_EFFORT[options.effort] * (2 if len(users[kernel]) >= _OFTEN else 1)
             known = Choice(*(choices.get(keys[kernel]) or "").split("|")[:2])
             if same := [x for x in found if x.label == known.label]:

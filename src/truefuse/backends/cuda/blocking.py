@@ -40,14 +40,6 @@ def blockings(kernel: Loops) -> list[Blocking]:
             and _cost(kernel, patch) < 0.85 * costs[lines[0]]
         ):
             found.insert(0, patch)
-    gathers = any(isinstance(x, Load) and body.is_indirect(x.offset) for x in kernel.nodes)
-    if lines and gathers and (count := math.gcd(sym.divisor((var := lines[0][0][0]).extent), 16)) > lines[0][0][1]:
-        # Many channels share the arithmetic that finds a position.
-        deep = ((var, count),)
-        if sym.hint(kernel.points) >= _FEWEST_LANES * count and _cost(kernel, deep) < min(
-            0.85 * costs[lines[0]], _DEAR
-        ):
-            found.insert(0, deep)
     return found
 
 

@@ -27,6 +27,7 @@ _FINALISTS = 4
 _WITHIN_REACH = 1.25
 _WORTH_A_CHANGE = 0.995
 _RESERVED_SHARED_BYTES = 1024
+_SAMPLED = 4096
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,22 @@ def _neighbours(tasks: Sequence[Task]) -> dict[Kernel, tuple[tuple[Kernel, ...],
     for i, kernel in enumerate(kernels):
         counts[kernel][tuple(kernels[max(i - 2, 0) : i]), tuple(kernels[i + 1 : i + 2])] += 1
     return {kernel: count.most_common(1)[0][0] for kernel, count in counts.items()}
+
+
+def data_signature(task: Task, options: Options) -> str:
+    """Tells examples apart that call for different choices: positions that run smoothly, and scattered ones."""
+    return "".join(f" smooth{position}" for position, x in _contents(task, options).items() if _is_smooth(x))
+
+
+def _is_smooth(array: np.ndarray) -> bool:
+    """Coordinates may be interleaved, so an element's neighbour is one of the next few."""
+    if array.size < _SAMPLED:
+        return False
+    flat = array.reshape(-1)
+    at = np.linspace(0, flat.size - 4, _SAMPLED, dtype=np.int64)
+    with np.errstate(all="ignore"):
+        own, *near = (flat[at + lag].astype(np.float64) for lag in range(4))
+        return bool(min(np.median(abs(x - own)) for x in near) < np.median(abs(own - np.median(own))) / 4)
 
 
 def _contents(task: Task, options: Options) -> dict[int, np.ndarray]:
