@@ -183,6 +183,22 @@ def long_attention(m):
 
 
 @program
+def padded_text(m):
+    """Sizes without bounds, and samples of which the mask leaves nothing, a little and all."""
+    batch, length = sym.symbol("batch", 1, hint=3), sym.symbol("length", 1, hint=520)
+    q, k, v = m.input(F16, batch, 1, 70, 16), m.input(F16, batch, 1, length, 16), m.input(F16, batch, 1, length, 16)
+    mask = m.given(np.arange(520) < np.array([0, 130, 520])[:, None, None, None], (batch, 1, 1, length))
+    return [ops.attention(q, k, v, mask), ops.attention(q, k, v, mask, causal=True)]
+
+
+@program
+def equal_rows(m):
+    """Sums that are the same for every row, in kernels that take several rows at once."""
+    short, long = (ops.broadcast_to(m.input(F32, length), (9, length)) for length in (96, 9000))
+    return [ops.softmax(x) * m.input(F32, *x.shape) for x in (short, long)]
+
+
+@program
 def wide_window(m):
     return [m.conv(m.conv(m.conv(m.input(F16, 1, 32, 8, 12), 32, 1), 32, 7, groups=32), 16, 1)]
 

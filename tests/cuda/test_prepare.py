@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.cuda.programs import F16, F32, I32, Maker, normed_product, windowed
+from tests.cuda.programs import F16, F32, I32, Maker, normed_product, traced, windowed
 from truefuse import ops
 from truefuse.backends.cuda import prepare as rules
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.ir import DType, Op, Tracer, interpret, primitives, sym, validate
 from truefuse.schedule.kernel import typical_step
 from truefuse.schedule.scheduler import schedule
+from truefuse.verify.bounds import Recomputer
 
 
 def prepared(build):
@@ -115,3 +116,14 @@ def test_what_no_template_takes_is_composed():
     nodes = prepared(build).nodes
     assert all(node.op is not Op.ATTENTION for node in nodes)
     assert [node.output.dtype for node in nodes if node.op is Op.SCATTER] == [F32]
+
+
+@pytest.mark.parametrize("name", ["windowed", "normed_product", "odd_convolutions"])
+def test_the_search_for_a_wrong_kernel_can_follow_rewritten_graphs(name):
+    graph, maker = traced(name)
+    rewritten = rules.prepare(graph, Gpu.named("sm_90"))
+    sizes = {x: x.hint for value in graph.inputs for x in sym.symbols(*value.shape)}
+    found = Recomputer(maker.parameters, sizes, False)(rewritten.outputs, dict(zip(rewritten.inputs, maker.inputs)))
+    for value, want in zip(rewritten.outputs, interpret(graph, maker.inputs, maker.parameters), strict=True):
+        assert (abs(found[value].real - want) <= found[value].reach).all()
+        assert np.median(found[value].reach) < 0.05

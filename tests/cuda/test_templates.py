@@ -8,7 +8,7 @@ from tests.cuda.interpreted import InterpretedBackend, InterpretedRuntime, first
 from tests.cuda.programs import PROGRAMS, Maker, assert_runs_right, traced
 from truefuse import ops
 from truefuse.backends.base import Options
-from truefuse.backends.cuda import CudaBackend, backend, blocking, direction, ordered, tiling
+from truefuse.backends.cuda import CudaBackend, backend, blocking, direction, loops, ordered, tiling
 from truefuse.backends.cuda.matmul import Tiles
 from truefuse.backends.cuda.specialised import Specialised
 from truefuse.build.lower import lower
@@ -43,19 +43,34 @@ def exactly(*args, kind=Tiles, **options):
     return pick
 
 
+def several_rows(found):
+    is_rows = isinstance(found[0].config, loops.Rows)
+    return dataclasses.replace(found[0], config=dataclasses.replace(found[0].config, rows=4)) if is_rows else found[0]
+
+
 def as_network(found):
     """The sort that only many rows get."""
     is_sort = isinstance(found[0].config, ordered.Rank)
     return dataclasses.replace(found[0], config=ordered.Network(2, 2)) if is_sort else found[0]
 
 
-ONLY_AS_PICKED = ("many_tiles", "residuals", "strided", "wide_window", "many_sorts", "turned")
+ONLY_AS_PICKED = (
+    "many_tiles",
+    "residuals",
+    "strided",
+    "wide_window",
+    "many_sorts",
+    "turned",
+    "padded_text",
+    "equal_rows",
+)
 CASES = [(name, first) for name in PROGRAMS if name not in ONLY_AS_PICKED]
 CASES += [(name, METHODS[method]) for name in ("linear", "convolution") for method in ("split", "tma", "pointers")]
 CASES += [("stem", METHODS["tma"]), ("sampling", having("Pointwise", ", 3),"))]
 CASES += [("sampling", having(kind, f"paired={paired}")) for kind in ("Packed", "Gather") for paired in (True, False)]
 CASES += [("sampling_halves", having("Packed")), ("decoding", having("split=1")), ("decoding", having("split=4"))]
 SPECIALISED = [
+    ("padded_text", having("Pipelined")),
     ("strided", exactly(64, 32, 32, 4, 4, kind=Specialised, tma=True)),
     ("many_tiles", exactly(64, 48, 32, 4, 3, kind=Specialised, tma=True, resident=1, teams=2)),
     ("many_tiles", exactly(128, 64, 32, 8, 2, kind=Specialised, tma=True, resident=1)),
@@ -73,6 +88,7 @@ CASES += [
 CASES += [("normed_product", having("pieces=3"))]
 CASES += [("windowed", having("Flash")), ("long_attention", having("Pipelined(queries=64, keys=64"))]
 CASES += [("many_sorts", as_network), ("turned", exactly(128, 48, 64, 4, 3, tma=True))]
+CASES += [("equal_rows", several_rows)]
 CASES += [("residuals", exactly(64, 64, 64, 4, 3))]
 CASES += [(name, METHODS["last"]) for name in ("odd_convolutions", "rows")]
 

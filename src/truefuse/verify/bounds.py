@@ -164,16 +164,16 @@ class Recomputer:
         radius = _add(radius, None if a.radius is None else 2 * walk(a.radius, b.real))
         return _add(radius, None if b.radius is None else 2 * walk(a.real, b.radius))
 
-    def _attention(self, machine: Interpreter, node: Node, q: Bounded, k: Bounded, v: Bounded, *bias: Bounded) -> Any:
+    def _attention(self, machine: Interpreter, node: Node, q: Bounded, k: Bounded, v: Bounded, *masks: Bounded) -> Any:
         error = self._operand_error(node)
         moved_q, moved_k = (x.reach + 2 * error * abs(x.real) for x in (q, k))
         shift = np.square(moved_q) @ np.square(k.real).swapaxes(-1, -2)
         shift = np.sqrt(shift + np.square(q.real) @ np.square(moved_k).swapaxes(-1, -2)) * abs(node["scale"])
-        for x in bias:
+        for x in masks[:1]:
             # A masked score has no weight, however uncertain it is.
             shift = shift + np.where(x.real > x.real.max(-1, keepdims=True) - 100, x.reach, 0)
         weighed = [
-            _on_reals(machine, node, [q.real, k.real, values, *(x.real for x in bias)])
+            _on_reals(machine, node, [q.real, k.real, values, *(x.real for x in masks)])
             for values in (abs(v.real), v.reach)
         ]
         return weighed[0] * 2 * (shift.max(-1, keepdims=True) + error) + weighed[1]

@@ -99,7 +99,10 @@ class Rows:
 class _RowEmitter(Emitter):
     def __init__(self, kernel: Loops, row: Var, rows: int, columns: int) -> None:
         super().__init__(kernel)
-        self.row, self.rows, self.columns = row, rows, columns
+        self.row, self.columns = row, columns
+        # Whatever is the same for all rows must keep its narrow shape if it is summed or stored.
+        ends = (*(x.vars for x in kernel.nodes if isinstance(x, Fold)), *(store.vars for store in kernel.stores))
+        self.tile = (rows if all(kernel.outer[0] in variables for variables in ends) else 1, columns)
         self.is_held = sym.always_le(row.extent, columns)
 
     def bind_tile(self, var: Var, start: str, count: int, axis: int, rank: int, whole: bool = False) -> Term:
@@ -112,9 +115,7 @@ class _RowEmitter(Emitter):
     def pointer(self, position: int, offset: Size) -> Term:
         """A row of weights is loaded as a whole tile, or Triton would pass it between threads to match the others."""
         found = super().pointer(position, offset)
-        if found.shape != (1, self.columns):
-            return found
-        return Term(self.spread(found, shape := (self.rows, self.columns)), shape)
+        return Term(self.spread(found, self.tile), self.tile) if found.shape == (1, self.columns) else found
 
     def fold(self, fold: Fold) -> Term:
         if fold.over != (self.row,):

@@ -176,7 +176,9 @@ def _improved(conv: Value, facts: Facts) -> Value:
 
 def _reads(conv: Node) -> int:
     return (
-        sym.hint(conv.output.size) // sym.hint(conv.output.shape[1]) * sym.hint(sym.product(conv.inputs[1].shape[1:]))
+        sym.hint(conv.output.size)
+        // max(sym.hint(conv.output.shape[1]), 1)
+        * sym.hint(sym.product(conv.inputs[1].shape[1:]))
     )
 
 

@@ -92,19 +92,16 @@ class _Role(Softmax):
     def plan(self, gpu: Gpu) -> None:
         """Finds the tile and its blocks of keys. There is always one, even if the mask hides it all."""
         e, keys = self.e, self.f.keys
-        self._coalesce(8)
+        # What is read here is a bound for each query, or else one row of a mask.
+        spread = ([1, 8], [1, 32], [1, _WARPS]) if self.kernel.end is None else ([1, 1], [32, 1], [_WARPS, 1])
+        e.line(f"coalesced: gl.constexpr = gl.BlockedLayout{(*spread, [1, 0])}")
         _, head, start = self.locate()
-        e.bind_tile(self.kernel.query, start.text, self.f.queries, 0, 2)
+        if self.kernel.end is not None:
+            e.bind_tile(self.kernel.query, start.text, self.f.queries, 0, 2)
         wait_for_inputs(e, self.kernel, gpu, self.blocks)
         begin, end = self.visible(start)
         e.line(f"head, first = {head}, {start}", f"last = {e.as_index(f'tl.maximum({end} - 1, 0) // {keys} * {keys}')}")
         e.line(f"steps = tl.cast(tl.maximum(last - {begin}, 0) // {keys} + 1, tl.int32)")
-
-    def _coalesce(self, width: int) -> None:
-        along = min(width // 8, 8)
-        self.e.line(
-            f"coalesced: gl.constexpr = gl.BlockedLayout([1, 8], [{32 // along}, {along}], [{_WARPS}, 1], [1, 0])"
-        )
 
     def _slot(self, step: str) -> tuple[str, str]:
         """The stage that a step uses, and the phase of its barriers."""
@@ -130,7 +127,8 @@ class _Fetcher(_Role):
 class _Team(_Role):
     def write(self) -> None:
         e, kernel, start = self.e, self.kernel, f"first + team * {_ROWS}"
-        self._coalesce(min(self.depth, self.width))
+        along = min(self.depth, self.width, 64) // 8
+        e.line(f"coalesced: gl.constexpr = gl.BlockedLayout{([1, 8], [32 // along, along], [_WARPS, 1], [1, 0])}")
         e.accumulator_layout("scored", _WARPS, self.f.keys, kernel.dtype.itemsize)
         e.accumulator_layout("held", _WARPS, self.width, kernel.dtype.itemsize)
         e.bind(kernel.batch[0], Term("head"))
