@@ -107,6 +107,15 @@ def test_large_float32_operands_are_stored_along_the_sum():
     assert all(typical_step(x.offset, task.kernel.k[0]) == 1 for task in tasks for x in (task.kernel.a, task.kernel.b))
 
 
+def test_padding_joins_a_concatenation_behind_a_transpose():
+    def build(m):
+        joined = ops.concat([m.input(F32, 2, 5, 6, channels) for channels in (7, 10)], 3)
+        return [m.conv(ops.transpose(joined, (0, 3, 1, 2)), 8, 1)]
+
+    images = [node for node in prepared(build).nodes if node.op is Op.CONCAT and node.output.shape[0] == 2]
+    assert [[x.shape[3] for x in node.inputs] for node in images] == [[7, 10, 15]]
+
+
 def test_what_no_template_takes_is_composed():
     def build(m):
         q, at = m.input(DType.F64, 2, 5, 8), m.given(np.array([0, 0, 2], I32.numpy))

@@ -187,6 +187,9 @@ def _at_end(x: Value, axis: int, after: Size) -> list[tuple[Size, Size]]:
 
 
 def _with_zeros(x: Value, axis: int, count: int) -> Value:
+    """The zeros go inside a transpose, where they can become one more part of a concatenation."""
+    if x.node.op is Op.TRANSPOSE and (inner := x.node.inputs[0]).node.op is Op.CONCAT:
+        return primitives.transpose(_with_zeros(inner, x.node["perm"][axis], count), x.node["perm"])
     return primitives.concat([x, ops.zeros(replaced(x.shape, axis, count), x.dtype)], axis)
 
 
