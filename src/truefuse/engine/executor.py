@@ -279,11 +279,14 @@ class _Stride:
         bind_symbols([spec.shape for spec in loop.body.inputs], [tensor.shape for tensor in inputs], self.symbols)
         outputs, kept = [Dense.at(spec, self.symbols) for spec in loop.body.outputs], 1 + loop.carried
         self.rows = outputs[kept:]
+        self._bound: dict[int, BoundSegment] = {}
         self._turns = itertools.cycle([[walk.scratch(dense) for dense in outputs[:kept]] for _ in range(2)])
 
     def take(self, trips: int, inputs: Sequence[_Register], rows: Sequence[int]) -> list[_Register]:
         """Gives the bool and the carried values. `rows` has the addresses for each trip's rows in turn."""
-        results, bound = next(self._turns), self.walk.device.bind_trips(self.loop, trips, self.symbols)
+        if (bound := self._bound.get(trips)) is None:
+            bound = self._bound[trips] = self.walk.device.bind_trips(self.loop, trips, self.symbols)
+        results = next(self._turns)
         bound((*[tensor.pointer for tensor in (*inputs, *results)], *rows), self.walk.stream)
         return results
 

@@ -18,7 +18,7 @@ from truefuse.schedule import body
 from truefuse.schedule.body import Fold, Scalar
 from truefuse.schedule.constants import is_broadcast
 from truefuse.schedule.group import Group, Write, loops_group, template_group
-from truefuse.schedule.kernel import Loops, extent
+from truefuse.schedule.kernel import Loops, operations
 from truefuse.schedule.lowering import Misfit, Read, part_starts, rounded
 from truefuse.schedule.roots import MOST_INLINED_PARTS, ONE_TO_ONE, Roots
 
@@ -157,7 +157,7 @@ class _Fuser:
     ) -> tuple[Group, Shape, Scalar] | None:
         """The copying kernel works out each of its parts at every position, so dear ones get their own."""
         fresh = loops_group(part.shape, self.stored)
-        if _work(fresh[0].lowering.read(part, fresh[1])) <= _MOST_COPIED_WORK:
+        if operations(body.walk(fresh[0].lowering.read(part, fresh[1]))) <= _MOST_COPIED_WORK:
             return None
         group, at = shared.get(part.shape, fresh)
         if group is not fresh[0] and not self._fits(group, group.lowering.read(part, at)):
@@ -287,9 +287,3 @@ class _Fuser:
                     heapq.heappush(ready, number[later])
         assert len(order) == len(self.groups), "fusion made a cycle"
         return order
-
-
-def _work(x: Scalar) -> int:
-    """The nodes of a body, with those in a private loop counted for each trip."""
-    nodes = body.walk(x)
-    return len(nodes) + sum(sym.hint(extent(y.over)) * len(body.walk(y.body)) for y in nodes if isinstance(y, Fold))

@@ -25,6 +25,11 @@ def extent(variables: Iterable[Var]) -> Size:
     return sym.product(var.extent for var in variables)
 
 
+def operations(nodes: Sequence[Scalar]) -> int:
+    """Counts the nodes of a body, with those in a private loop counted for each trip."""
+    return len(nodes) + sum(sym.hint(extent(x.over)) * len(body.walk(x.body)) for x in nodes if isinstance(x, Fold))
+
+
 def position(variables: Sequence[Var]) -> Size:
     """The row-major position of a point."""
     return sym.flatten(variables, [var.extent for var in variables])

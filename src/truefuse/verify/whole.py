@@ -79,8 +79,8 @@ def is_worth_running_ahead(graph: Graph, device: str) -> bool:
 
     On a GPU the run is short, and would disturb the tuner.
     """
-    flops = sum(2 * products(node) * sym.hint(value.size) for node in graph.walk() for value in node.outputs)
-    return device == "cpu" and flops > _COSTLY[device]
+    flops = (2 * products(node) * sym.hint(value.size) for node in graph.walk() for value in node.outputs)
+    return device == "cpu" and sum(flops) > _COSTLY[device]
 
 
 class _Checker:

@@ -10,7 +10,7 @@ import math
 from truefuse.ir import Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Fold, Indirect, Load, Rewriter
-from truefuse.schedule.kernel import Loops, extent
+from truefuse.schedule.kernel import Loops, extent, operations
 
 Blocking = tuple[tuple[Var, int], ...]
 """Loops, each with how many of its values a lane takes."""
@@ -76,9 +76,8 @@ def in_pieces(kernel: Loops, count: int) -> Loops:
 
 def work(kernel: Loops) -> int:
     """Roughly how many operations one point takes."""
-    loops = (sym.hint(extent(x.over)) * len(body.walk(x.body)) for x in kernel.nodes if isinstance(x, Fold))
     gathers = sum(isinstance(atom, Indirect) for x in kernel.nodes for size in x.sizes for atom in sym.atoms(size))
-    return len(kernel.nodes) + sum(loops) + 8 * gathers
+    return operations(kernel.nodes) + 8 * gathers
 
 
 def _side(var: Var) -> int:

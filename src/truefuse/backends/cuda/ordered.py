@@ -26,8 +26,7 @@ class Scan:
     columns: int
 
     def render(self, kernel: Ordered, gpu: Gpu) -> Rendered:
-        mapping, (x,) = flattened(x=kernel.outer)
-        kernel = kernel.rewritten(Rewriter(mapping), outer=(x,))
+        kernel, x = _by_row(kernel)
         e, blocks, shape = Emitter(kernel), sym.ceildiv(x.extent, self.rows), (self.rows, self.columns)
         dtype, lane = kernel.value.dtype, scalars.lane_type(kernel.value.dtype)
         e.bind_tile(x, f"{e.as_index('tl.program_id(0)')} * {self.rows}", self.rows, 0, 2)
@@ -55,8 +54,7 @@ class Rank:
     columns: int
 
     def render(self, kernel: Ordered, gpu: Gpu) -> Rendered:
-        mapping, (x,) = flattened(x=kernel.outer)
-        kernel = kernel.rewritten(Rewriter(mapping), outer=(x,))
+        kernel, x = _by_row(kernel)
         e, tiles = Emitter(kernel), sym.ceildiv(kernel.along.extent, self.rows)
         block, length = e.let(e.as_index("tl.program_id(0)"), name="block"), e.size(kernel.along.extent)
         e.bind(x, e.let(f"{block} // {e.size(tiles)}"))
@@ -87,8 +85,7 @@ class Network:
     warps: int
 
     def render(self, kernel: Ordered, gpu: Gpu) -> Rendered:
-        mapping, (x,) = flattened(x=kernel.outer)
-        kernel = kernel.rewritten(Rewriter(mapping), outer=(x,))
+        kernel, x = _by_row(kernel)
         e, blocks, columns = Emitter(kernel), sym.ceildiv(x.extent, self.rows), _longest(kernel.along)
         kept = min(_longest(kernel.place), columns)
         e.bind_tile(x, f"{e.as_index('tl.program_id(0)')} * {self.rows}", self.rows, 0, 2)
@@ -106,6 +103,12 @@ class Network:
             e.bind(kernel.place, place, e.let(f"{place} < {e.size(kernel.place.extent)}", place.shape, "live"))
             e.store_results(kernel, e.let(f"{columns - 1} - ({best} & {columns - 1})", (self.rows, kept)))
         return finish("sort", e, kernel, blocks, self.warps)
+
+
+def _by_row(kernel: Ordered) -> tuple[Ordered, Var]:
+    """The kernel with its outer loops run as one, and that loop's variable."""
+    mapping, (x,) = flattened(x=kernel.outer)
+    return kernel.rewritten(Rewriter(mapping), outer=(x,)), x
 
 
 def _longest(var: Var) -> int:

@@ -26,9 +26,10 @@ def leave_sums_to_norms(graph: Graph, gpu: Gpu) -> Rule:
         if b.ndim != 2 or not facts.is_constant(b) or facts.is_constant(a) or a.dtype.wide is not DType.F32:
             return None
         (depth, columns), rows = map(sym.hint, b.shape), sym.product(shape[:-1])
-        if sym.hint(rows) < 2 or columns > _LONGEST_ROW or not _meets_a_norm(facts.original.output, users):
+        if sym.hint(rows) < 2 or columns > _LONGEST_ROW:
             return None
-        if (count := best_split(sym.hint(node.output.size), depth * a.dtype.itemsize, gpu)) == 1:
+        count = _best_split(sym.hint(node.output.size), depth * a.dtype.itemsize, gpu)
+        if count == 1 or not _meets_a_norm(facts.original.output, users):
             return None
         left = ops.swapaxes(primitives.reshape(a, (rows, count, depth // count)), 0, 1)
         parts = primitives.matmul(left, primitives.reshape(b, (count, depth // count, columns)))
@@ -49,8 +50,8 @@ def _meets_a_norm(product: Value, users: Mapping[Value, Sequence[Node]]) -> bool
     return False
 
 
-def best_split(results: int, depth_bytes: int, gpu: Gpu) -> int:
-    """On an H100 only long sums with few results gained, and more than four parts cost the norm what they saved."""
+def _best_split(results: int, depth_bytes: int, gpu: Gpu) -> int:
+    """On an H200 only long sums with few results gained, and more than four parts cost the norm what they saved."""
     if depth_bytes < _SHORTEST_SUM_BYTES or results > _MOST_RESULTS_EACH * gpu.processors:
         return 1
     return next(count for count in (4, 3, 2, 1) if depth_bytes % (count * _STEP_BYTES) == 0 or count == 1)

@@ -64,10 +64,10 @@ def tune(
 ) -> dict[Kernel, Choice]:
     """A choice for every kernel. Those that are `settled` are not timed again."""
     winners = {kernel: settled.get(kernel) or Choice(next(iter(found))) for kernel, found in usable.items()}
-    contents = {task.kernel: _contents(task, options) for task in reversed(tasks)}
     open_kernels = [kernel for kernel in usable if kernel not in settled]
     if not open_kernels:
         return winners
+    contents = {task.kernel: _contents(task, options) for task in reversed(tasks)}
 
     def trial(kernel: Kernel, choice: Choice | None = None) -> Trial:
         choice = choice or winners[kernel]
