@@ -59,6 +59,27 @@ def linear_float32(m):
 
 
 @program
+def gated(m):
+    """Twin layers, the halves of one layer, and twin convolutions of which each is needed by itself."""
+    x = m.input(F16, 2, sym.symbol("length", 1, 99, 35), 128)
+    twins = ops.silu(ops.linear(x, m.weight(F16, 72, 128))) * ops.linear(x, m.weight(F16, 72, 128), m.weight(F16, 72))
+    value, gate = ops.split(ops.linear(m.input(F16, 70, 128), m.weight(F16, 80, 128), m.weight(F16, 80)), [40, 40], 1)
+    image = m.conv(m.input(F16, 2, 64, 7, 6), 64, 1)
+    return [twins, value * ops.gelu(gate), m.conv(image, 24, 3) + 1, ops.tanh(m.conv(image, 24, 3))]
+
+
+@program
+def cells(m):
+    """Four gates and three, for several rows and for one."""
+
+    def weights(gates):
+        return ops.CellWeights(*(m.weight(F32, gates * 40, *rest) for rest in ([8], [40], [], [])))
+
+    states = [(m.input(F32, 2, rows, 8), m.input(F32, rows, 40), m.input(F32, rows, 40)) for rows in (5, 1)]
+    return [y for x, h, c in states for y in (*ops.lstm(x, h, c, weights(4)), *ops.gru(x, h, weights(3)))]
+
+
+@program
 def odd_matmuls(m):
     rows = sym.symbol("rows", 1, 100, 37)
     batched = ops.matmul(m.input(F16, 3, rows, 21), m.input(F16, 3, 21, 19))
@@ -102,6 +123,15 @@ def rows(m):
     dynamic = m.input(F32, 3, sym.symbol("length", 0, hint=75))
     flags = ops.any(m.input(DType.BOOL, 3, 70), 1)
     return [normed, ops.var(long, 1), ops.max(columns, 0), ops.softmax(dynamic), ops.argmax(x, 1), flags]
+
+
+@program
+def ragged_rows(m):
+    """Rows that begin at every place in a vector. Each has its largest element at one of its ends."""
+    scores = m.draw(F16, (9, 8203))
+    scores[range(9), [0, 1, 5, -1, 3, -2, -7, 0, -10]] = 9
+    x = m.given(scores, (sym.symbol("rows", 1, 99, 9), 8203))
+    return [ops.log_softmax(x * m.input(F16, 8203)), ops.argmax(x, 1), ops.sum(ops.cast(m.input(I32, 5, 8201), I64), 1)]
 
 
 @program

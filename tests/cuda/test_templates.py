@@ -79,10 +79,14 @@ SPECIALISED = [
     ("turned", exactly(64, 16, 32, 4, 3, kind=Specialised, tma=True, resident=1, teams=2)),
     ("turned", exactly(128, 128, 64, 4, 3, kind=Specialised, tma=True, resident=1, teams=2)),
     ("linear", exactly(64, 64, 128, 4, 2, kind=Specialised, tma=True)),
+    ("gated", exactly(64, 96, 32, 4, 3, kind=Specialised, tma=True, resident=1, teams=2)),
+    ("gated", exactly(64, 16, 32, 4, 3, kind=Specialised, tma=True, split=2)),
 ]
 CASES += SPECIALISED
 CASES += [
     ("linear", exactly(64, 48, 64, 4, 3, split=2)),
+    ("gated", exactly(64, 48, 32, 4, 3, split=2)),
+    ("gated", exactly(64, 64, 64, 4, 3, tma=True, resident=1, tma_out=True)),
     ("linear", exactly(64, 48, 64, 4, 3, tma=True, resident=1, tma_out=True)),
 ]
 CASES += [("normed_product", having("pieces=3"))]

@@ -68,6 +68,10 @@ class Backend(Protocol):
     def lanes(self) -> int:
         """How many rows a reduction needs to keep the machine busy. Ones with fewer and longer rows are split."""
 
+    @property
+    def holds_parts(self) -> bool:
+        """Whether it renders contractions whose columns come in parts."""
+
     def prepare(self, graph: Graph) -> Graph:
         """Rewrites that suit this target, made just before scheduling. Branches and loop bodies come one by one."""
 

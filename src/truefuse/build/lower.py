@@ -44,7 +44,7 @@ def lower(
     validate(graph)
     with deep_recursion():
         graph = optimize(graph, lambda inner: with_copies(backend.prepare(inner)), backend.lanes, on_pass)
-        builder = _Builder(concurrent=backend.target.kind != "cpu")
+        builder = _Builder(backend)
         known = known_values(graph)
         settled = [node for node in graph.nodes if node.op is Op.CHECK and node.inputs[0] in known]
         outline = builder.outline(replace(graph, nodes=tuple(node for node in graph.nodes if node not in settled)))
@@ -101,8 +101,8 @@ class _Outline:
 class _Builder:
     """Schedules everything first, so that the back end can compile and tune all kernels together."""
 
-    def __init__(self, concurrent: bool) -> None:
-        self.concurrent = concurrent
+    def __init__(self, backend: Backend) -> None:
+        self.concurrent, self.holds_parts = backend.target.kind != "cpu", backend.holds_parts
         self.tasks: list[Task] = []
         self.checks: list[str] = []
         self.calls: dict[Task, tuple[Call, ...]] = {}
@@ -114,7 +114,7 @@ class _Builder:
         outline = _Outline(graph, [])
         for item in cut(graph):
             if isinstance(item, Stretch):
-                tasks = schedule(item.graph, self.checks)
+                tasks = schedule(item.graph, self.checks, self.holds_parts)
                 self.tasks += tasks
                 outline.items.append((item, tasks))
             else:

@@ -84,7 +84,8 @@ def _is_rearranged(value: Value, users: dict[Value, list[Node]]) -> bool:
             is_scaling = user["fn"] == "cast" or (user["fn"] == "mul" and any(number(x) for x in user.inputs))
             return is_scaling and _is_rearranged(user.output, users)
         if user.op is Op.RESHAPE:
-            return _is_rearranged(user.output, users)
+            is_cut_into_heads = user.output.ndim > value.ndim and user.output.shape[-1] != value.shape[-1] != 1
+            return is_cut_into_heads or _is_rearranged(user.output, users)
         return user.op in (Op.TRANSPOSE, Op.VIEW, Op.ATTENTION)
 
     return bool(users[value]) and all(map(passes, users[value]))

@@ -15,11 +15,12 @@ from truefuse.ir import DType, Node, Op, Shape, Value, sym
 from truefuse.ir.interpreter import failure_message
 from truefuse.ir.primitives import operand_index, result_index
 from truefuse.schedule import body
-from truefuse.schedule.body import Fold, Scalar
+from truefuse.schedule.body import Fold, Rewriter, Scalar
 from truefuse.schedule.constants import is_broadcast
 from truefuse.schedule.group import Group, Write, loops_group, template_group
 from truefuse.schedule.kernel import Loops, operations
 from truefuse.schedule.lowering import Misfit, Read, part_starts, rounded
+from truefuse.schedule.parts import Parts, slice_start
 from truefuse.schedule.roots import MOST_INLINED_PARTS, ONE_TO_ONE, Roots
 
 _MOST_WORK = 800
@@ -31,9 +32,11 @@ _MOST_PLACEMENTS = 2
 Attempt = Callable[[Group, Shape], Scalar]
 
 
-def fuse(nodes: Sequence[Node], stored: Iterable[Value], outputs: Sequence[Value], checks: list[str]) -> list[Group]:
+def fuse(
+    nodes: Sequence[Node], stored: Iterable[Value], outputs: Sequence[Value], parts: Parts, checks: list[str]
+) -> list[Group]:
     """The groups in an order that can run, each with its writes. The messages of checks are added to `checks`."""
-    roots = Roots(nodes, outputs)
+    roots = Roots(nodes, outputs, parts)
     fuser = _Fuser(roots, {*stored, *roots.values}, checks)
     for fuser.position, node in enumerate(nodes):
         if not node.outputs or node.output in roots.values:
@@ -61,7 +64,7 @@ class _Fuser:
         elif node.op is Op.REDUCE and node not in self.roots.private:
             self._row_reduction(node)
         elif node.op in (Op.MATMUL, Op.CONV, Op.ATTENTION, Op.SCAN, Op.ARGSORT):
-            group = template_group(node, self.stored)
+            group = template_group(node, self.stored, len(self.roots.parts.get(node, [node])))
             self._commit(group, *group.hooks.values())
             self._admit(group, node.output, *group.lowering.members[node.output])
         else:
@@ -75,6 +78,8 @@ class _Fuser:
         for group in reversed(self._ordered()):
             held = [Write(value, *member) for value, member in group.lowering.members.items()]
             group.writes = [write for write in held + group.writes if write.target in wanted or write.target is None]
+            if parts := [*map(Rewriter, group.lowering.parts)]:
+                group.writes = list(dict.fromkeys(write.rewritten(part) for write in group.writes for part in parts))
             if group.writes:
                 kept.append(group)
                 wanted.update(read.value for read in group.reads())
@@ -211,6 +216,9 @@ class _Fuser:
                     for group, at in self._candidates(operand, done).items():
                         if group not in done[value]:
                             done[value][group] = result_index(value.node, at)
+            elif value in self.roots.views_of_parts and value not in self.writers:
+                for group, at in self._candidates(value.node.inputs[0], done).items():
+                    done[value].update((group, within) for within in _within_part(value, group, at))
         return done[value]
 
     def _leaves(self, value: Value, at: Shape) -> Iterator[tuple[Value, Shape]]:
@@ -237,6 +245,7 @@ class _Fuser:
         ):
             return False
         held = {member for _, member in group.lowering.members.values()}
+        held |= {body.substitute(member, part) for member in held for part in group.lowering.parts}
         is_sibling = result not in held and all(held.isdisjoint(x.children) for x in fresh)
         # A mere sibling is no reason to hold up a kernel that others wait for, or to take the room of what follows.
         if is_sibling and (group.feeds or len(seen) > _MOST_SIBLING_WORK):
@@ -287,3 +296,11 @@ class _Fuser:
                     heapq.heappush(ready, number[later])
         assert len(order) == len(self.groups), "fusion made a cycle"
         return order
+
+
+def _within_part(view: Value, group: Group, at: Shape) -> Iterator[Shape]:
+    """The position in the view of a part, if the group holds that part while it is at `at` in the whole."""
+    for part in group.lowering.parts:
+        within = tuple(sym.substitute(i, part) - start for i, start in zip(at, slice_start(view.node) or ()))
+        if not part.keys().isdisjoint(sym.variables(*at)) and body.inside(within, view.shape) is body.TRUE:
+            yield within

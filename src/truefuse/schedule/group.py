@@ -6,10 +6,10 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
-from truefuse.ir import Node, Op, Shape, Value, Var, sym
+from truefuse.ir import Node, Op, Shape, Size, Value, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Result, Scalar
-from truefuse.schedule.kernel import Attention, Contraction, Kernel, Loops, Ordered
+from truefuse.schedule.body import Result, Rewriter, Scalar
+from truefuse.schedule.kernel import Attention, Contraction, Kernel, Loops, Ordered, places
 from truefuse.schedule.lowering import Lowering, Read, loop_vars, rounded
 
 
@@ -22,6 +22,10 @@ class Write:
     value: Scalar
     mask: Scalar = body.TRUE
     combine: str = "set"
+
+    def rewritten(self, rewrite: Rewriter) -> Write:
+        at = tuple(map(rewrite.size, self.at))
+        return Write(self.target, at, rewrite(self.value), rewrite(self.mask), self.combine)
 
 
 @dataclass(eq=False)
@@ -56,11 +60,14 @@ def loops_group(shape: Shape, stored: Container[Value]) -> tuple[Group, Shape]:
     return Group(Loops, Lowering(stored), {"outer": loop_vars(at), "inner": ()}, loop_vars(at)), at
 
 
-def template_group(node: Node, stored: Container[Value]) -> Group:
+def template_group(node: Node, stored: Container[Value], parts: int = 1) -> Group:
     """The group for a matmul, convolution, attention, scan or sort, with that as its first member."""
     lowering = Lowering(stored)
-    build = {Op.MATMUL: _matmul, Op.CONV: _conv, Op.ATTENTION: _attention}.get(node.op, _ordered)
-    group, at = build(node, lowering)
+    if node.op in (Op.MATMUL, Op.CONV):
+        group, at = (_matmul if node.op is Op.MATMUL else _conv)(node, lowering, parts)
+        lowering.parts = places(group.fields["part"]) if parts > 1 else []
+    else:
+        group, at = (_attention if node.op is Op.ATTENTION else _ordered)(node, lowering)
     lowering.credit(node)
     dtype = node.output.dtype
     lowering.members[node.output] = at, rounded(Result(dtype.wide, group.order), dtype)
@@ -72,24 +79,35 @@ def pixel_vars(conv: Node) -> Shape:
     return sym.indices("pixel", conv.inputs[0].shape[2:])
 
 
-def _matmul(node: Node, lowering: Lowering) -> tuple[Group, Shape]:
+def _in_parts(column: Size, count: int) -> tuple[Size, Size, Size]:
+    """The index of a part, that of a column within it, and the column that they stand for."""
+    if count == 1 or not isinstance(column, Var):
+        return 0, column, column
+    part, within = sym.loop_var("part", count), sym.loop_var(column.name, column.extent // count)
+    return part, within, part * within.extent + within
+
+
+def _matmul(node: Node, lowering: Lowering, parts: int) -> tuple[Group, Shape]:
     left, right = node.inputs
-    at = sym.indices("i", node.output.shape)
+    *rows, last = sym.indices("i", node.output.shape)
+    part, within, column = _in_parts(last, parts)
+    at = (*rows, column)
     (k,) = sym.indices("k", left.shape[-1:])
     a = lowering.read(left, (*at[:-1], k))
     b = lowering.read(right, (*at[: right.ndim - 2], k, at[-1]))
     leading = loop_vars(at[:-2])
     batch = tuple(var for var in leading if var in a.vars and var in b.vars)
-    n = (*(var for var in leading if var in b.vars and var not in a.vars), *loop_vars(at[-1:]))
-    m = tuple(var for var in loop_vars(at) if var not in batch + n)
+    n = (*(var for var in leading if var in b.vars and var not in a.vars), *loop_vars([within]))
+    m = tuple(var for var in loop_vars(rows) if var not in batch + n)
     fields = {"batch": batch, "m": m, "n": n, "k": loop_vars([k]), "a": a, "b": b, "dtype": left.dtype}
-    return Group(Contraction, lowering, fields, loop_vars(at)), at
+    return Group(Contraction, lowering, {**fields, "part": loop_vars([part])}, loop_vars([*rows, part, within])), at
 
 
-def _conv(node: Node, lowering: Lowering) -> tuple[Group, Shape]:
+def _conv(node: Node, lowering: Lowering, parts: int) -> tuple[Group, Shape]:
     image, weight = node.inputs
     filters, channels = weight.shape[0] // node["groups"], weight.shape[1]
-    sample, *out, group, output = sym.indices("i", (image.shape[0], *node.output.shape[2:], node["groups"], filters))
+    sample, *out, group, last = sym.indices("i", (image.shape[0], *node.output.shape[2:], node["groups"], filters))
+    part, within, output = _in_parts(last, parts)
     *taps, channel = sym.indices("k", (*weight.shape[2:], channels))
     geometry = zip(out, taps, node["stride"], node["dilation"], node["padding"])
     pixel = [o * stride + tap * dilation - before for o, tap, stride, dilation, (before, _) in geometry]
@@ -97,14 +115,15 @@ def _conv(node: Node, lowering: Lowering) -> tuple[Group, Shape]:
     fields = {
         "batch": loop_vars([group]),
         "m": loop_vars([sample, *out]),
-        "n": loop_vars([output]),
+        "n": loop_vars([within]),
+        "part": loop_vars([part]),
         "k": loop_vars([*taps, channel]),
         "a": lowering.padded(image, (*plane, *pixel), body.const(0, image.dtype)),
         "b": lowering.read(weight, (group * filters + output, channel, *taps)),
         "dtype": image.dtype,
         "windows": tuple(zip(out, taps)),
     }
-    result = Group(Contraction, lowering, fields, loop_vars([sample, *out, group, output]))
+    result = Group(Contraction, lowering, fields, loop_vars([sample, *out, group, part, within]))
     result.image = lowering.read(image, (*plane, *pixel_vars(node)))
     return result, (sample, group * filters + output, *out)
 

@@ -40,6 +40,11 @@ def merged(variables: Sequence[Var], flat: Size) -> dict[Var, Size]:
     return dict(zip(variables, sym.unflatten(flat, [var.extent for var in variables])))
 
 
+def places(variables: Sequence[Var]) -> list[dict[Var, Size]]:
+    """Every point of loops whose extents are static."""
+    return [merged(variables, flat) for flat in range(sym.hint(extent(variables)))]
+
+
 @dataclass(frozen=True)
 class Store:
     """Where `mask` holds, puts `value` (rounded to the argument's dtype) at `offset`, or combines it with that."""
@@ -149,6 +154,9 @@ class Contraction(Kernel):
     `a` is a body in (batch, m, k) and `b` one in (batch, k, n), both holding values of `dtype`. They are nearly always
     plain or masked `Load`s. For a convolution `a` is the image, `m` ends in the output pixel, `k` is the taps and then
     the channel, groups are in `batch`, and `windows` gives the geometry if the image is a strided array.
+
+    With a variable in `part`, the columns come in that many parts, and `b` is a body in it too. The stores do not run
+    over it: they read each part's own `Result`.
     """
 
     batch: Vars
@@ -159,6 +167,7 @@ class Contraction(Kernel):
     b: Scalar
     dtype: DType
     windows: tuple[Window, ...] = ()
+    part: Vars = ()
 
     @property
     def points(self) -> Size:
@@ -166,13 +175,17 @@ class Contraction(Kernel):
 
     @property
     def flops(self) -> Size:
-        return 2 * self.points * extent(self.k)
+        return 2 * self.points * extent(self.part + self.k)
+
+    def part_of(self, result: Result) -> int:
+        return sym.hint(result.sizes[-2]) if self.part else 0
 
     def as_loops(self, rows: bool = False) -> Loops:
         """The same work without the template, with `k` as the row to reduce or as a private loop."""
         product = body.apply("mul", self.a, self.b)
         summed = Fold("add", self.k, product) if self.k else product
-        rewrite = Rewriter(visit=lambda x: summed if isinstance(x, Result) else x)
+        sums = [body.substitute(summed, place) for place in places(self.part)]
+        rewrite = Rewriter(visit=lambda x: sums[self.part_of(x)] if isinstance(x, Result) else x)
         stores = tuple(store.rewritten(rewrite) for store in self.stores)
         outer = by_stride(self.batch + self.m + self.n, stores[0].offset)
         return Loops(args=self.args, stores=stores, outer=outer, inner=self.k if rows else ())

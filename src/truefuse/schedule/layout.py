@@ -59,7 +59,7 @@ def _demands(group: Group, weights: set[Value]) -> Iterator[tuple[Scalar, Sequen
         if is_conv and not channel:
             yield f["b"], (*taps, *f["batch"], *f["n"])
         elif is_conv or any(x in weights or primitives.is_copy(x) for x in _values_in(f["b"])):
-            yield f["b"], (*f["batch"], *f["n"], *f["k"])
+            yield f["b"], (*f["batch"], *f["part"], *f["n"], *f["k"])
 
 
 def _values_in(hook: Scalar) -> Iterator[Value]:

@@ -35,6 +35,8 @@ class Lowering:
     def __init__(self, stored: Container[Value]) -> None:
         self.stored = stored
         self.members: dict[Value, tuple[Shape, Scalar]] = {}
+        self.parts: list[dict[Var, Size]] = []
+        """If a member's position names a part, it is held at each of these."""
         self.sources: dict[Source, int] = {}
         self._done: dict[tuple[Value, Shape, bool], Scalar] = {}
 
@@ -42,9 +44,10 @@ class Lowering:
         at = tuple(at)
         if value in self.members:
             held, result = self.members[value]
-            if held != at:
-                raise Misfit
-            return result
+            for part in ({}, *self.parts):
+                if tuple(sym.substitute(i, part) for i in held) == at:
+                    return body.substitute(result, part)
+            raise Misfit
         if value in self.stored:
             return Read(value, at, body.inside(at, value.shape) if guarded else body.TRUE)
         if (key := (value, at, guarded)) not in self._done:

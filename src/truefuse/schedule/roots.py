@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from truefuse.ir import Node, Op, Value, sym
 from truefuse.ir.scalar import SCALAR_OPS, TRANSCENDENTAL
 from truefuse.schedule.constants import is_broadcast, is_widening
+from truefuse.schedule.parts import Parts
 
 VIEWS = (Op.RESHAPE, Op.TRANSPOSE, Op.VIEW)
 ONE_TO_ONE = (Op.ELEMENTWISE, Op.RESHAPE, Op.TRANSPOSE)
@@ -59,8 +60,9 @@ def streamed_operands(node: Node) -> Sequence[Value]:
 class Roots:
     """`private` are the reductions short enough to be a loop inside the body of whatever reads them."""
 
-    def __init__(self, nodes: Sequence[Node], outputs: Iterable[Value]) -> None:
-        self._nodes = nodes
+    def __init__(self, nodes: Sequence[Node], outputs: Iterable[Value], parts: Parts) -> None:
+        self._nodes, self.parts = nodes, parts
+        self.views_of_parts = {view for views in parts.values() for view in views}
         self._position = {node: position for position, node in enumerate(nodes)}
         self._outputs = set(outputs)
         self._users: dict[Value, list[Node]] = defaultdict(list)
@@ -89,8 +91,9 @@ class Roots:
 
     def _mark_forced(self, node: Node) -> None:
         if node.op in _TEMPLATES or (node.op is Op.REDUCE and node not in self.private):
-            self.values.add(node.output)
-            self._mark_epilogue(node.output)
+            for anchor in (node.output, *self.parts.get(node, ())):
+                self.values.add(anchor)
+                self._mark_epilogue(anchor)
         elif node.op is Op.SCATTER or (node.op is Op.CONCAT and len(node.inputs) > MOST_INLINED_PARTS):
             self.values.add(node.output)
         for operand in streamed_operands(node):

@@ -16,16 +16,21 @@ from truefuse.schedule.kernel import Kernel, Loops, Store, Window
 from truefuse.schedule.layout import Order, choose_layouts
 from truefuse.schedule.loops import normalized, with_loops
 from truefuse.schedule.lowering import Lowering, Read
+from truefuse.schedule.parts import find_parts
 from truefuse.schedule.roots import base_of
 from truefuse.schedule.task import Buffer, Task
 
 
 @body.deep_recursion()
-def schedule(graph: Graph, checks: list[str]) -> list[Task]:
-    """Fuses the graph into kernels and lays out their buffers. The messages of its checks are added to `checks`."""
+def schedule(graph: Graph, checks: list[str], holds_parts: bool = False) -> list[Task]:
+    """Fuses the graph into kernels and lays out their buffers. The messages of its checks are added to `checks`.
+
+    `holds_parts` says that the back end can render a contraction whose columns come in parts.
+    """
     graph = with_copies(graph)
     nodes, weights = split_weights(graph)
-    groups = fuse(nodes, [*graph.inputs, *weights], graph.outputs, checks)
+    parts = find_parts(graph, known_values(graph)) if holds_parts else {}
+    groups = fuse(nodes, [*graph.inputs, *weights], graph.outputs, parts, checks)
     buffers: dict[Value | None, Buffer] = {None: Buffer(Space.STATUS, DType.I32, 1)}
     for space, values, names in (
         (Space.INPUT, graph.inputs, graph.input_names),

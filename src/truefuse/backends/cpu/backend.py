@@ -45,6 +45,8 @@ class CpuBackend:
     def target(self) -> Target:
         return Target("cpu", self.isa.name, self.isa.features)
 
+    holds_parts = False
+
     @property
     def lanes(self) -> int:
         return 128

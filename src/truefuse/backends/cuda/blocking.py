@@ -6,10 +6,11 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
-from truefuse.ir import Var, sym
+from truefuse.ir import Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Fold, Indirect, Load, Rewriter
+from truefuse.schedule.body import Fold, Indirect, Load, Rewriter, is_indirect
 from truefuse.schedule.kernel import Loops, extent, operations
 
 Blocking = tuple[tuple[Var, int], ...]
@@ -17,6 +18,7 @@ Blocking = tuple[tuple[Var, int], ...]
 
 _MOST_BLOCKED_NODES = 3000
 _DEAR = 100
+_VECTOR_BYTES = 16
 _FEWEST_LANES = 1 << 16
 
 
@@ -61,13 +63,42 @@ def in_pieces(kernel: Loops, count: int) -> Loops:
         return kernel
     (row,) = kernel.inner
     place = sym.loop_var("place", row.extent // count)
-    pieces = [Rewriter({row: piece * place.extent + place}) for piece in range(count)]
+    return _cut(kernel, place, [piece * place.extent + place for piece in range(count)], [])
+
+
+def ragged_row(kernel: Loops) -> Load | None:
+    """The first load that runs along a row which is not a whole number of vectors."""
+    row, *others = kernel.inner
+    if others or not isinstance(row.extent, int):
+        return None
+    loads = (x for x in kernel.nodes if isinstance(x, Load) and not x.arg.constant and not is_indirect(x.offset))
+    along = (x for x in loads if sym.coefficient_of(x.offset, row) == 1)
+    return next((x for x in along if row.extent * x.arg.dtype.itemsize % _VECTOR_BYTES), None)
+
+
+def in_vectors(kernel: Loops) -> Loops:
+    """The kernel with its inner loop kept to the aligned vectors of a ragged row, and the ends done one by one."""
+    if (load := ragged_row(kernel)) is None:
+        return kernel
+    (row,), vector = kernel.inner, _VECTOR_BYTES // load.arg.dtype.itemsize
+    start, length = load.offset - row, sym.hint(row.extent)
+    place = sym.loop_var("place", middle := (length - vector + 1) // vector * vector)
+    aligned = sym.ceildiv(start, vector) * vector - start
+    ends = [i + middle * ((i + 2 * vector - -start % vector) // (2 * vector)) for i in range(length - middle)]
+    return _cut(kernel, place, [aligned + place], ends)
+
+
+def _cut(kernel: Loops, place: Var, runs: Sequence[Size], points: Sequence[Size]) -> Loops:
+    """Between them, `runs` over `place` and single `points` take each position of the row once."""
+    (row,) = kernel.inner
+    pieces = [Rewriter({row: at}) for at in (*runs, *points)]
 
     def cut(x: body.Scalar) -> body.Scalar:
         if not isinstance(x, Fold) or x.over != (row,):
             return x
-        parts = (piece(x.body) for piece in pieces)
-        return Fold(x.combine, (place,), functools.reduce(functools.partial(body.apply, x.combine), parts))
+        parts, combine = [piece(x.body) for piece in pieces], functools.partial(body.apply, x.combine)
+        folded = Fold(x.combine, (place,), functools.reduce(combine, parts[: len(runs)]))
+        return functools.reduce(combine, parts[len(runs) :], folded)
 
     kernel = kernel.rewritten(Rewriter(visit=cut))
     stores = dict.fromkeys(store.rewritten(piece) for piece in pieces for store in kernel.stores)

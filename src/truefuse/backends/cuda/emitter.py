@@ -186,13 +186,6 @@ class Emitter:
         return Term(f"tl.where({binding.mask}, {term}, {neutral})", shape)
 
     @contextlib.contextmanager
-    def knowing_result(self, kernel: Kernel, result: Term) -> Iterator[list[Var]]:
-        """A scope in which store hooks can be written. Gives the variables that the result lies along."""
-        nodes = [node for node in kernel.nodes if isinstance(node, Result)]
-        with self.knowing(dict.fromkeys(nodes, result)):
-            yield [var for node in nodes for var in node.vars]
-
-    @contextlib.contextmanager
     def knowing(self, values: Mapping[Scalar, Term]) -> Iterator[None]:
         """A scope in which these nodes are not computed, but have these values."""
         with self.block(sealed=True):
@@ -201,8 +194,12 @@ class Emitter:
 
     def store_results(self, kernel: Kernel, result: Term) -> None:
         """Runs the store hooks on what a template has computed."""
-        with self.knowing_result(kernel, result) as variables:
-            self.store_all(kernel.stores, variables)
+        self.store_knowing(kernel, {node: result for node in kernel.nodes if isinstance(node, Result)})
+
+    def store_knowing(self, kernel: Kernel, values: Mapping[Scalar, Term]) -> None:
+        """Runs the store hooks at every point of these nodes, whose values are given."""
+        with self.knowing(values):
+            self.store_all(kernel.stores, [var for node in values for var in node.vars if not var.is_symbol])
 
     def store_all(self, stores: Sequence[Store], everywhere: Sequence[Var] = ()) -> None:
         # All loads go ahead of all stores, past which the compiler would not move them.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from truefuse.backends.cuda.gpu import Gpu
-from truefuse.backends.cuda.matmul import Tiles
+from truefuse.backends.cuda.matmul import Tiles, parts_held
 from truefuse.backends.cuda.specialised import Specialised
 from truefuse.ir import sym
 from truefuse.schedule.kernel import Contraction, extent
@@ -27,7 +27,7 @@ def estimate(kernel: Contraction, gpu: Gpu, t: Tiles) -> float:
     steps, each = math.ceil(max(sym.hint(extent(kernel.k)), 1) / t.k) / t.split, math.ceil(blocks / gpu.processors)
     busy = steps * (_multiply(kernel, gpu, t) + _fetch(kernel, t, min(blocks, gpu.processors)))
     busy *= 1 if is_specialised else 1.1
-    ending = t.m * t.n * (width / _STORE_BYTES + len(kernel.nodes) / _NODES)
+    ending = t.m * t.n / parts_held(kernel) * (width / _STORE_BYTES + len(kernel.nodes) / _NODES)
     alone = busy + _STEP * steps + ending + _FIRST_FETCH * (not t.resident and not is_specialised)
     by_registers = 2 if is_specialised else 65536 // (t.m * t.n + 2048 * t.warps)
     room = min(gpu.shared_bytes // ((t.m + t.n) * t.k * width * t.stages + 1024), by_registers, 8)

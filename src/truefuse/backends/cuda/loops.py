@@ -6,7 +6,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from truefuse.backends.cuda.blocking import Blocking, blockings, in_pieces, register_blocked, work
+from truefuse.backends.cuda.blocking import (
+    Blocking,
+    blockings,
+    in_pieces,
+    in_vectors,
+    ragged_row,
+    register_blocked,
+    work,
+)
 from truefuse.backends.cuda.direction import own_part
 from truefuse.backends.cuda.emitter import Emitter, Term, broadcast, flattened
 from truefuse.backends.cuda.gpu import Gpu
@@ -67,16 +75,19 @@ class Rows:
     """A tile of `rows` by `columns`. A row that fits stays in registers; a longer one is read once for each pass.
 
     A row may be cut into `pieces`, each a tile of its own. A warp then holds a whole row and reduces it by itself.
+    With `peeled`, the ends of a long row are taken apart from the rest, which is then read in aligned vectors.
     """
 
     rows: int
     columns: int
     warps: int
     pieces: int = 1
+    peeled: bool = False
 
     def render(self, kernel: Loops, gpu: Gpu) -> Rendered:
         mapping, (x, r) = flattened(x=kernel.outer, r=kernel.inner)
         kernel = in_pieces(with_loops(kernel, (x,), (r,), mapping), self.pieces)
+        kernel = in_vectors(kernel) if self.peeled else kernel
         (r,) = kernel.inner
         e = _RowEmitter(kernel, r, self.rows, self.columns)
         blocks = sym.ceildiv(x.extent, self.rows)
@@ -189,6 +200,8 @@ def _rows(kernel: Loops, gpu: Gpu) -> Iterator[Rows]:
             yield Rows(height, width, min(max(height * width // 512, 1), 16))
         return
     few = rows * columns <= 1024 * 2 * gpu.processors
+    if not is_held and sym.hint(length) > _LONGEST_HELD_ROW and ragged_row(kernel):
+        yield from (Rows(1, 4 * columns, 16, peeled=True), Rows(1, 2 * columns, 8, peeled=True))
     if not is_held and sym.hint(length) >= 8 * columns and rows <= 8 * gpu.processors:
         yield from (Rows(1, 4 * columns, 16), Rows(1, 2 * columns, 16))
     whole = []

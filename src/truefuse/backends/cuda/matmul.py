@@ -12,12 +12,12 @@ from truefuse.backends.cuda.direction import in_either_order
 from truefuse.backends.cuda.emitter import Emitter, Term, flattened
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.overlap import preload, wait_for_inputs
-from truefuse.backends.cuda.source import Rendered, finish
+from truefuse.backends.cuda.source import Rendered, finish, power_of_two
 from truefuse.backends.cuda.tma import Described
 from truefuse.engine.plan import TensorMap
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Load, Rewriter, Scalar
+from truefuse.schedule.body import Load, Result, Rewriter, Scalar
 from truefuse.schedule.kernel import Contraction, Vars, extent, merged
 
 _SMALL_TILE = 4096
@@ -30,6 +30,7 @@ class Tiles:
     With `split`, that many blocks share a tile's sum, and the last to finish adds up their parts, in a fixed order.
     With `tma`, the copy engine fetches the operands, and a convolution's tile is a `box` of pixels. With `tma_out` it
     stores the result too. With `resident`, that many blocks stay on each multiprocessor and take tile after tile.
+    Where the columns come in parts, `n` counts those of all the parts.
     """
 
     m: int
@@ -50,7 +51,8 @@ class Tiles:
 
     def tile_count(self, kernel: Contraction) -> Size:
         rows = zip((var.extent for var in kernel.m), self.box) if self.box else [(extent(kernel.m), self.m)]
-        return extent(kernel.batch) * sym.product(sym.ceildiv(*side) for side in (*rows, (extent(kernel.n), self.n)))
+        columns = extent(kernel.n), self.n // parts_held(kernel)
+        return extent(kernel.batch) * sym.product(sym.ceildiv(*side) for side in (*rows, columns))
 
     def has_room(self, kernel: Contraction) -> bool:
         """Whether the epilogue's operands can wait in registers while the sum runs."""
@@ -62,12 +64,16 @@ class Tiles:
         return tma.operand(kernel.a, *_axes(kernel, kernel.m, kernel.k, self.m, self.k))
 
     def right(self, kernel: Contraction, width: int) -> Described | None:
+        if kernel.part and isinstance(b := kernel.b, Load) and b.mask is body.TRUE:
+            parts = parts_held(kernel)
+            return tma.matrix(b.arg, b.offset, [kernel.part, kernel.n, kernel.k], [parts, width // parts, self.k])
         return tma.operand(kernel.b, *_axes(kernel, kernel.n, kernel.k, width, self.k))
 
     def result(self, kernel: Contraction, width: int) -> Described | None:
         store = kernel.stores[0]
         if len(kernel.stores) > 1 or store.mask is not body.TRUE or not store.arg.dtype.is_half or self.box:
             return None
+        width //= parts_held(kernel)
         return tma.matrix(store.arg, store.offset, *_axes(kernel, kernel.m, kernel.n, self.m, width))
 
     def render(self, kernel: Contraction, gpu: Gpu) -> Rendered:
@@ -89,7 +95,8 @@ class Strip:
 class Writer:
     def __init__(self, tiles: Tiles, kernel: Contraction, gpu: Gpu, e: Emitter) -> None:
         self.t, self.kernel, self.gpu, self.e = tiles, kernel, gpu, e
-        self.count = tiles.tile_count(kernel)
+        self.count, self.parts = tiles.tile_count(kernel), parts_held(kernel)
+        self.columns = tiles.n // self.parts
         self.blocks = (
             sym.minimum(self.count, tiles.resident * gpu.processors) if tiles.resident else self.count * tiles.split
         )
@@ -148,20 +155,21 @@ class Writer:
 
     def _locate(self, tile: Term) -> Term:
         """Finds the tile's corner. Neighbouring blocks share the larger operand."""
-        t, e, kernel, n, rows = self.t, self.e, self.kernel, self.strips[0].var, self._rows()
+        e, kernel, n, rows = self.e, self.kernel, self.strips[0].var, self._rows()
         a, b = (sym.hint(x.arg.size) if isinstance(x, Load) else 0 for x in (kernel.a, kernel.b))
-        order = [(self.batch, 1), *([*rows, (n, t.n)] if a >= b else [(n, t.n), *rows])]
+        order = [(self.batch, 1), *([*rows, (n, self.columns)] if a >= b else [(n, self.columns), *rows])]
         e.bind(number := sym.loop_var("tile", self.count), in_either_order(e, kernel, tile, self.count))
         places = sym.unflatten(number, [sym.ceildiv(var.extent, side) for var, side in order])
         corner = {var: place * side for (var, side), place in zip(order, places)}
-        self.corner = corner | {strip.var: corner[n] + strip.start for strip in self.strips} | {self.lane: 0}
+        self.corner = corner | {strip.var: corner[n] + strip.start // self.parts for strip in self.strips}
+        self.corner |= dict.fromkeys((self.lane, *kernel.part), 0)
         return tile
 
     def _bind_lanes(self) -> None:
         """Binds the variables of the result."""
         t, e, rows = self.t, self.e, self._rows()
         e.bind(self.batch, e.let(e.as_index(e.size(self.corner[self.batch]).text), name="batch"))
-        lanes = [(strip.var, t.n, e.lanes(strip.width, 1, 2)) for strip in self.strips]
+        lanes = [(strip.var, self.columns, e.lanes(strip.width // self.parts, 1, 2)) for strip in self.strips]
         for position, (var, side) in enumerate(rows):
             row, inner = e.lanes(t.m, 0, 2), math.prod(t.box[position + 1 :])
             lanes.append((var, side, Term(f"{row} // {inner} % {side}", row.shape) if t.box else row))
@@ -202,12 +210,20 @@ class Writer:
             text += f".reshape{shape[::-1] if is_turned else shape}" * (len(found.at) > 2)
             return e.let(text + ".T" * is_turned, shape)
         with e.block():
+            if axis == 0 and self.kernel.part:
+                self._bind_parts(strip)
             k = e.lanes(self.t.k, axis, 2)
             fits = sym.mod(self.depth, self.t.k) == 0
             e.bind(
                 self.lane, k, None if fits else Term(f"({k} < {e.size(self.depth - self.step * self.t.k)})", k.shape)
             )
             return e.operand(hook, self.kernel.dtype, shape)
+
+    def _bind_parts(self, strip: Strip) -> None:
+        """Binds the columns as the accumulator has them: one part after another."""
+        lanes, each = self.e.lanes(strip.width, 1, 2), strip.width // self.parts
+        self._bind_side(strip.var, self.corner[strip.var], self.columns, Term(f"{lanes} % {each}", lanes.shape))
+        self._bind_side(self.kernel.part[0], 0, self.parts, Term(f"{lanes} // {each}", lanes.shape))
 
     def _through_map(self, strip: Strip, found: Described) -> tuple[str, str]:
         """The name of the descriptor, and the position of this tile in it."""
@@ -235,16 +251,31 @@ class Writer:
         """The positions along one axis of an accumulator."""
         return self.e.lanes(strip.acc.shape[axis], axis, 2)
 
+    def _results(self, strip: Strip) -> dict[Scalar, Term]:
+        """Each part's share of the accumulator. Halving it moves nothing between threads."""
+        parts = [strip.acc]
+        while len(parts) < self.parts:
+            shape = rows, half = self.t.m, parts[0].shape[1] // 2
+            pairs = [self.e.let(f"tl.split({x}.reshape({rows}, 2, {half}).permute(0, 2, 1))") for x in parts]
+            parts = [Term(f"{pair}[{i}]", shape) for pair in pairs for i in range(2)]
+        return {x: parts[self.kernel.part_of(x)] for x in strip.kernel.nodes if isinstance(x, Result)}
+
     def _store(self, strip: Strip) -> None:
         e, found = self.e, self.t.result(self.kernel, strip.width) if self.t.tma_out else None
+        results, shape = self._results(strip), (self.t.m, strip.width // self.parts)
         if found is None:
-            e.store_results(strip.kernel, strip.acc)
+            e.store_knowing(strip.kernel, results)
             return
         (store,) = strip.kernel.stores
-        with e.knowing_result(strip.kernel, strip.acc):
-            value = f"{e.spread(e.value(store.value), strip.acc.shape)}.to({scalars.type_name(store.arg.dtype)})"
+        with e.knowing(results):
+            value = f"{e.spread(e.value(store.value), shape)}.to({scalars.type_name(store.arg.dtype)})"
             value += f".reshape{found.layout.block}" * (len(found.at) > 2)
             e.line("{}.store({}, {})".format(*self._through_map(strip, found), value))
+
+
+def parts_held(kernel: Contraction) -> int:
+    """How many parts an accumulator has room for."""
+    return power_of_two(sym.hint(extent(kernel.part)))
 
 
 def precision(dtype: DType, tf32: bool) -> str:

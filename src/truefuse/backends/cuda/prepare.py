@@ -9,6 +9,7 @@ from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.masks import bound_keys
 from truefuse.backends.cuda.partial_sums import leave_sums_to_norms
 from truefuse.backends.cuda.sorting import select_in_chunks
+from truefuse.backends.cuda.twins import join_twins
 from truefuse.ir import DType, Graph, Node, Op, Size, Value, primitives, sym
 from truefuse.ops.shape import replaced
 from truefuse.passes import simplify
@@ -26,6 +27,7 @@ _MANY_READS = 1 << 24
 
 
 def prepare(graph: Graph, gpu: Gpu) -> Graph:
+    graph = join_twins(graph)
     rules = (
         expand_wide_attention,
         bound_keys,

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from truefuse.backends.cuda import scalars, sharing
 from truefuse.backends.cuda.emitter import Term
 from truefuse.backends.cuda.gluon import Crew, Gluon
 from truefuse.backends.cuda.gpu import Gpu
-from truefuse.backends.cuda.matmul import Strip, Tiles, Writer
+from truefuse.backends.cuda.matmul import Strip, Tiles, Writer, parts_held
 from truefuse.backends.cuda.overlap import prefetch_weights, preload
 from truefuse.backends.cuda.source import Rendered
 from truefuse.backends.cuda.tma import Described
@@ -38,7 +40,7 @@ class Specialised(Tiles):
 
     def has_room(self, kernel: Contraction) -> bool:
         whole = (x for x in body.walk(*(store.value for store in kernel.stores)) if isinstance(x, Load))
-        words = sum(x.arg.dtype.itemsize / 4 for x in whole if not x.vars.isdisjoint(kernel.m))
+        words = sum(x.arg.dtype.itemsize / 4 for x in whole if not x.vars.isdisjoint(kernel.m)) / parts_held(kernel)
         needed = self.m * self.n * (1 + words) / (32 * self.warps) + _WORKING_REGISTERS
         return super().has_room(kernel) or (words > 0 and needed <= self.crew.team_registers)
 
@@ -61,6 +63,15 @@ class Specialised(Tiles):
         )
         e.hand_over(team.e, fetcher.e, pointers, len(fetcher.maps), shared, self.crew)
         return main.finish(fetcher.maps, maxnreg=self.crew.registers)
+
+
+class _Handover(NamedTuple):
+    """The `node` at which the epilogue of a `result` changes layout, as `dtype`. `head` is that node before it does."""
+
+    result: Result
+    node: Scalar
+    head: Scalar
+    dtype: DType
 
 
 class _Role(Writer):
@@ -117,29 +128,31 @@ class _Team(_Role):
         t, e = self.t, self.e
         e.line(f"coalesced: gl.constexpr = gl.BlockedLayout{self._coalesced()}")
         for strip in self.strips:
-            e.accumulator_layout(f"held{strip.start}", t.warps, strip.width, self.kernel.dtype.itemsize)
+            for name, width in (("held", strip.width), ("part", strip.width // self.parts)):
+                e.accumulator_layout(f"{name}_{strip.start}", t.warps, width, self.kernel.dtype.itemsize)
         if t.resident:
             e.line("gdc_wait()")
         with self._each_tile(f"tl.program_id(0) + team * {t.resident * self.gpu.processors}", teams) as tile:
             self._bind_lanes()
-            handovers = [self._handover(strip) for strip in self.strips]
+            by_strip = [self._handovers(strip) for strip in self.strips]
+            handovers = [x for each in by_strip for x in each]
             if not t.resident:
-                preload(e, [head for _, head, _ in handovers], weights_only=True)
+                preload(e, [x.head for x in handovers], weights_only=True)
                 e.line("gdc_wait()")
             if t.split == 1:
-                preload(e, self._early(), skip=[node for node, _, _ in handovers])
+                preload(e, self._early(), skip=[x.node for x in handovers])
             if teams == 2:
                 e.line(f"hopper.mbarrier.wait(turn.index(team), {self._tiles_before(tile)} // 2 + 1 - team & 1)")
             self._multiply(tile, passes_turn=teams == 2)
             with self._when_whole(tile):
-                for strip, handover in zip(self.strips, handovers):
-                    self._epilogue(strip, *handover)
+                for strip, each in zip(self.strips, by_strip):
+                    self._epilogue(strip, each)
 
     def _coalesced(self) -> tuple[list[int], ...]:
         """The layout in which each thread stores a vector, and neighbouring threads the next ones."""
         t, store = self.t, self.kernel.stores[0]
         by_rows = typical_step(store.offset, self.kernel.m[-1]) != 1
-        var, side = (self.kernel.n[-1], t.widths[-1]) if by_rows else (self.kernel.m[-1], t.m)
+        var, side = (self.kernel.n[-1], t.widths[-1] // self.parts) if by_rows else (self.kernel.m[-1], t.m)
         # Rows of an odd length cannot be stored in vectors, and then each thread must take a single element.
         rest = sym.substitute(store.offset, {var: 0})
         vector = math.gcd(16 // store.arg.dtype.itemsize, sym.divisor(rest), sym.divisor(var.extent))
@@ -153,7 +166,7 @@ class _Team(_Role):
         names = ", ".join(str(strip.acc) for strip in self.strips)
         for strip in self.strips:
             e.line(
-                f"{strip.acc} = hopper.warpgroup_mma_init(gl.zeros({strip.acc.shape}, tl.float32, held{strip.start}))"
+                f"{strip.acc} = hopper.warpgroup_mma_init(gl.zeros({strip.acc.shape}, tl.float32, held_{strip.start}))"
             )
         e.line("last = 0")
         with self._each_step() as at:
@@ -174,31 +187,34 @@ class _Team(_Role):
             e.line("hopper.mbarrier.arrive(free.index(last))")
 
     def _held(self, strip: Strip, axis: int) -> Term:
-        return self.e.lanes(strip.acc.shape[axis], axis, 2, f"held{strip.start}")
+        return self.e.lanes(strip.acc.shape[axis], axis, 2, f"held_{strip.start}")
 
-    def _handover(self, strip: Strip) -> tuple[Scalar, Scalar, DType]:
-        """The node at which the epilogue changes layout, that node in the accumulator's layout, and its dtype."""
+    def _handovers(self, strip: Strip) -> list[_Handover]:
         column = sym.loop_var(f"held_{strip.var.name}", strip.var.extent)
-        self._bind_side(column, self.corner[strip.var], self.t.n, self._held(strip, 1))
-        node, dtype = _first_narrowing(strip.kernel, {strip.var, self.batch, *self.kernel.symbols})
-        return node, body.substitute(node, {strip.var: column}), dtype
+        lanes = self.e.lanes(strip.width // self.parts, 1, 2, f"part_{strip.start}")
+        self._bind_side(column, self.corner[strip.var], self.columns, lanes)
+        columnwise, found = {strip.var, self.batch, *self.kernel.symbols}, []
+        for result in (x for x in strip.kernel.nodes if isinstance(x, Result)):
+            node, dtype = _first_narrowing(strip.kernel, result, columnwise)
+            found.append(_Handover(result, node, body.substitute(node, {strip.var: column}), dtype))
+        return found
 
-    def _epilogue(self, strip: Strip, node: Scalar, head: Scalar, dtype: DType) -> None:
-        e = self.e
-        with e.knowing({x: strip.acc for x in body.walk(head) if isinstance(x, Result)}):
-            narrow = f"{e.value(head)}.to({scalars.type_name(dtype)})"
-            moved = e.let(f"gl.convert_layout({narrow}, coalesced).to(tl.float32)", strip.acc.shape)
-        with e.knowing({node: moved}):
-            e.store_all(strip.kernel.stores, [var for var in node.vars if not var.is_symbol])
+    def _epilogue(self, strip: Strip, handovers: Sequence[_Handover]) -> None:
+        e, results, moved = self.e, self._results(strip), {}
+        for result, node, head, dtype in handovers:
+            held = e.let(f"gl.convert_layout({results[result]}, part_{strip.start})", results[result].shape)
+            with e.knowing({x: held for x in body.walk(head) if isinstance(x, Result)}):
+                narrow = f"{e.value(head)}.to({scalars.type_name(dtype)})"
+                moved[node] = e.let(f"gl.convert_layout({narrow}, coalesced).to(tl.float32)", held.shape)
+        e.store_knowing(strip.kernel, moved)
 
 
 def _as_matrix(stage: str, shape: list[int], is_turned: bool) -> str:
     return f"{stage}.reshape({shape[::-1]}).permute((1, 0))" if is_turned else f"{stage}.reshape({shape})"
 
 
-def _first_narrowing(kernel: Contraction, columnwise: set[Var]) -> tuple[Scalar, DType]:
+def _first_narrowing(kernel: Contraction, node: Scalar, columnwise: set[Var]) -> tuple[Scalar, DType]:
     """Follows the sum through its bias and scale to where it is rounded: 16 bits move between threads twice as fast."""
-    node: Scalar = next(x for x in kernel.nodes if isinstance(x, Result))
     while True:
         users = [x for x in kernel.nodes if node in x.children]
         stored = [store.arg.dtype for store in kernel.stores if store.value is node]

@@ -10,17 +10,18 @@ from collections.abc import Iterator, Sequence
 from truefuse.backends.cuda import tma
 from truefuse.backends.cuda.estimate import estimate
 from truefuse.backends.cuda.gpu import Gpu
-from truefuse.backends.cuda.matmul import Tiles
+from truefuse.backends.cuda.matmul import Tiles, parts_held
 from truefuse.backends.cuda.source import power_of_two
 from truefuse.backends.cuda.specialised import Specialised
 from truefuse.ir import DType, sym
 from truefuse.schedule.kernel import Contraction, extent
+from truefuse.schedule.parts import NARROWEST
 
 _MOST_RANKED = 32
 
 
 def suits_tensor_cores(kernel: Contraction) -> bool:
-    m, n, k = (sym.hint(extent(group)) for group in (kernel.m, kernel.n, kernel.k))
+    m, n, k = (sym.hint(extent(group)) for group in (kernel.m, kernel.part + kernel.n, kernel.k))
     return kernel.dtype.is_float and kernel.dtype is not DType.F64 and min(m, n) >= 2 and m * n >= 32 and k >= 8
 
 
@@ -66,6 +67,7 @@ def _feasible(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
 
 def _shapes(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
     m, n, k = (max(sym.hint(extent(group)), 1) for group in (kernel.m, kernel.n, kernel.k))
+    n, narrowest = n * parts_held(kernel), NARROWEST * parts_held(kernel)
     width, is_exact = kernel.dtype.itemsize, kernel.dtype is DType.F32 and not tf32
     heights = (16, 32, 64) if is_exact else (16, 32, 64, 128, 256)
     widths = heights if is_exact else (*heights, 48, 96, 192)
@@ -75,6 +77,8 @@ def _shapes(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
         if any(side > max(power_of_two(size), 16) for side, size in ((rows, m), (columns, n), (depth, k))):
             continue
         if area > (32768 if gpu.has_warpgroups else 16384) or (columns % 3 == 0 and rows < 64):
+            continue
+        if columns % narrowest:
             continue
         warps = 8 if area > 16384 or (area > 8192 and not gpu.has_warpgroups) else 4 if area >= 512 else 2
         deepest = min(steps + 1, 2 if is_exact else 6)
