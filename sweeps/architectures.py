@@ -64,7 +64,7 @@ def check(name, device, dtype, **settings):
     torch.backends.cudnn.allow_tf32 = False
     try:
         with torch.no_grad():
-            model, inputs = zoo.load(name) if name in zoo.WORKLOADS else load(name)
+            model, inputs = load(name)
             model = Tensors(model).eval() if name in zoo.WORKLOADS else model
             return compare(model.to(device), [x.to(device) for x in inputs], dtype, **settings)
     except GuardOnDataDependentSymNode:

@@ -7,6 +7,8 @@ import transformers as hf
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from benchmarks import zoo
+
 
 class Tensors(nn.Module):
     """Calls a model with named inputs, and gives the tensors among its outputs as a flat tuple."""
@@ -216,7 +218,9 @@ ARCHITECTURES = {**TORCHVISION, **TIMM, **TRANSFORMERS}
 
 
 def load(name):
-    """A model in eval mode and its inputs, in float32 on the CPU."""
+    """One of these or of the zoo's models, in eval mode, and its inputs, in float32 on the CPU."""
+    if name in zoo.WORKLOADS:
+        return zoo.load(name)
     torch.manual_seed(0)
     model, inputs = ARCHITECTURES[name]()
     model.eval().requires_grad_(False)

@@ -111,7 +111,7 @@ def accuracy(name, options):
 
 def build(name, is_mixed, options):
     """A call of the mixed build or of its peer, whether all is well with it, and a summary."""
-    model, inputs = zoo.load(name) if name in zoo.WORKLOADS else models.load(name)
+    model, inputs = models.load(name)
     model, inputs = model.to(options.device), [x.to(options.device) for x in inputs]
     if is_mixed:
         compiled = compile_mixed(name, model, inputs, options)

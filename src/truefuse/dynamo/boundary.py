@@ -224,9 +224,12 @@ class EngineCall(_Call):
         return made
 
     def _new_outputs(self, layouts: Sequence[_Layout]) -> tuple[list[torch.Tensor], tuple[int, ...]]:
-        empty = self._quick_empty if self._current() == self._index else self._empty
+        empty = self._allocator()
         made = [empty(*layout) for layout in layouts]
         return made, tuple([tensor.data_ptr() for tensor in made])
+
+    def _allocator(self) -> Callable[..., torch.Tensor]:
+        return self._quick_empty if self._current() == self._index else self._empty
 
     def _in_general(self, arguments: Sequence[Any]) -> list[Any]:
         shapes, symbols, direct, outputs, passed, in_place, usual = self._look_up(arguments)
@@ -243,7 +246,7 @@ class EngineCall(_Call):
             allocate = functools.partial(self._allocate, symbols)
             made = self.engine.executor.run(pointers, shapes, self._stream(), allocate)
         else:
-            empty = self._quick_empty if self._current() == self._index else self._empty
+            empty = self._allocator()
             made = [arguments[in_place[i]] if i in in_place else empty(*output) for i, output in enumerate(outputs)]
             if in_place:
                 torch.autograd.graph.increment_version([made[i] for i in in_place])

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
-from truefuse.ir import DType, Node, Op, Value, primitives, scalar, sym
+from truefuse.ir import DType, Node, Op, Size, Value, primitives, scalar, sym
 from truefuse.passes.rewrite import Facts, is_fn, number, rule
 
 
@@ -100,7 +101,7 @@ def compute_before_broadcast(node: Node, facts: Facts) -> Value | None:
 
     def shrunk(x: Value) -> Value:
         if x.node.op is Op.VIEW:
-            return primitives.view(x.node.inputs[0], small, lambda *_: x.node["at"], x.node["fill"])
+            return _with_shape(x, small)
         if x.node.op is Op.IOTA:
             return primitives.iota(small, lambda *_: x.node["at"])
         return primitives.full(small, x.node["value"], x.dtype)
@@ -162,7 +163,12 @@ def unrepeated(x: Value) -> Value:
         return x
     moving = sym.variables(*x.node["at"])
     shape = [size if i in moving else 1 for i, size in zip(primitives.axis_indices(x.shape), x.shape)]
-    return primitives.view(x.node.inputs[0], shape, lambda *_: x.node["at"], x.node["fill"])
+    return _with_shape(x, shape)
+
+
+def _with_shape(view: Value, shape: Sequence[Size]) -> Value:
+    """The view over a shape that differs only in axes that its formula ignores."""
+    return primitives.view(view.node.inputs[0], shape, lambda *_: view.node["at"], view.node["fill"])
 
 
 RULES = (

@@ -17,6 +17,7 @@ import numpy as np
 from truefuse.ir import DType, Graph, Node, Op, Value, Var, scalar
 from truefuse.ir.control import bind_symbols
 from truefuse.ir.interpreter import Interpreter
+from truefuse.schedule.constants import is_widening
 from truefuse.verify.reference import Feed
 
 _EPSILON = {DType.F64: 2.0**-50, DType.F32: 2.0**-21, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}
@@ -193,7 +194,7 @@ def _rounding(node: Node, operands: list[Bounded], result: Bounded) -> Any:
     fn, dtype = node["fn"], node.output.dtype
     if not dtype.is_float or fn in _EXACT:
         return None
-    if fn == "cast" and node.inputs[0].dtype.itemsize < dtype.itemsize:
+    if is_widening(node):
         return None
     size = np.nan_to_num(abs(result.real), posinf=0)
     if fn in ("add", "sub", "mul") and dtype is not DType.F64:

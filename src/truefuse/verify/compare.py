@@ -52,7 +52,8 @@ class Tolerance:
 class Verdict:
     """`problem` is empty if the tensors agree. `loose` says that the source errs too much for that to mean a lot.
 
-    `gross` says that they differ so much that a run in wider floats could at best make the verdict loose.
+    `gross` says that they differ so much that a run in wider floats could at best make the verdict loose. Unequal
+    integers always count as gross, although one that equals the wider run's passes.
     """
 
     measurement: Measurement

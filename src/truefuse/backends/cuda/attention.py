@@ -16,7 +16,7 @@ from truefuse.backends.cuda.matmul import precision
 from truefuse.backends.cuda.overlap import wait_for_inputs
 from truefuse.backends.cuda.scalars import type_name
 from truefuse.backends.cuda.source import Rendered, finish, power_of_two
-from truefuse.ir import DType, sym
+from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule.body import Fold, Rewriter
 from truefuse.schedule.kernel import Attention, extent
 
@@ -36,9 +36,14 @@ class Flash:
     split: int = 1
 
     def render(self, kernel: Attention, gpu: Gpu) -> Rendered:
-        kernel = _heads_as_queries(kernel)
-        mapping, (head,) = flattened(head=kernel.batch)
-        return _Writer(self, kernel.rewritten(Rewriter(mapping), batch=(head,)), Emitter(kernel)).render(gpu)
+        kernel, _ = with_one_batch_loop(_heads_as_queries(kernel))
+        return _Writer(self, kernel, Emitter(kernel)).render(gpu)
+
+
+def with_one_batch_loop(kernel: Attention) -> tuple[Attention, dict[Var, Size]]:
+    """The kernel with its samples and heads as one loop, and the old variables in terms of that."""
+    mapping, (head,) = flattened(head=kernel.batch)
+    return kernel.rewritten(Rewriter(mapping), batch=(head,)), mapping
 
 
 class Softmax:
@@ -254,5 +259,5 @@ def _splits(kernel: Attention, gpu: Gpu, whole: Flash, heads: int) -> list[Flash
     return [replace(whole, split=best)] * (best > 1 and not kernel.causal)
 
 
-def padded(var: sym.Var) -> int:
+def padded(var: Var) -> int:
     return max(power_of_two(var.hi + 1), 16)

@@ -97,7 +97,7 @@ def _cut(kernel: Loops, place: Var, runs: Sequence[Size], points: Sequence[Size]
         if not isinstance(x, Fold) or x.over != (row,):
             return x
         parts, combine = [piece(x.body) for piece in pieces], functools.partial(body.apply, x.combine)
-        folded = Fold(x.combine, (place,), functools.reduce(combine, parts[: len(runs)]))
+        folded: body.Scalar = Fold(x.combine, (place,), functools.reduce(combine, parts[: len(runs)]))
         return functools.reduce(combine, parts[len(runs) :], folded)
 
     kernel = kernel.rewritten(Rewriter(visit=cut))

@@ -85,5 +85,10 @@ class Crew:
         return (self.registers * (warps + 4) - 4 * _FETCH_REGISTERS) // warps // 8 * 8
 
 
+def as_matrix(stage: str, shape: list[int], is_turned: bool = False) -> str:
+    """A stage as an operand of that shape. One that `is_turned` lies there transposed."""
+    return f"{stage}.reshape({shape[::-1]}).permute((1, 0))" if is_turned else f"{stage}.reshape({shape})"
+
+
 def _function(name: str, parameters: Sequence[str], e: Emitter) -> str:
     return f"def {name}({', '.join(parameters)}):\n" + textwrap.indent("\n".join(e.lines), "    ")

@@ -27,8 +27,7 @@ _MANY_READS = 1 << 24
 
 
 def prepare(graph: Graph, gpu: Gpu) -> Graph:
-    graph = join_twins(graph)
-    rules = (
+    reshaping = (
         expand_wide_attention,
         bound_keys,
         widen_combining_scatter,
@@ -36,13 +35,17 @@ def prepare(graph: Graph, gpu: Gpu) -> Graph:
         fold_taps_into_channels,
         fold_taps_into_filters,
         merge_narrow_groups,
+    )
+    graph = rewrite(join_twins(graph), reshaping)
+    # These also apply to the layers that those above have made.
+    fitting = (
         pad_channels,
         store_rearranged_image,
         pad_depth,
         leave_sums_to_norms(graph, gpu),
         Rule(Op.MATMUL, functools.partial(store_depth_last, graph)),
     )
-    return rewrite(rewrite(graph, rules), [simplify.flatten_concats, simplify.merge_views])
+    return rewrite(rewrite(graph, fitting), [simplify.flatten_concats, simplify.merge_views])
 
 
 @rule(Op.ATTENTION)
@@ -104,7 +107,7 @@ def fold_taps_into_filters(node: Node, facts: Facts) -> Value | None:
     spacing, (before, _) = node["dilation"][-1], node["padding"][-1]
     sums = primitives.conv(x, spread, node["stride"], (*node["padding"][:-1], (0, 0)), node["dilation"], 1)
     shifted = primitives.view(
-        _improved(sums, facts),
+        sums,
         (*node.output.shape, taps),
         lambda n, o, *i: (n, i[-1] * filters + o, *i[:-2], i[-2] + i[-1] * spacing - before),
         0,
@@ -167,13 +170,6 @@ def store_depth_last(graph: Graph, node: Node, facts: Facts) -> Value | None:
     if not facts.is_constant(b) and lies_apart(graph, b, -2):
         b = ops.swapaxes(primitives.copy(ops.swapaxes(b, -1, -2)), -1, -2)
     return None if (a, b) == node.inputs else node.clone([a, b]).output
-
-
-def _improved(conv: Value, facts: Facts) -> Value:
-    """Rules are tried again only on the value that one gives, so a convolution inside it takes them here."""
-    for each in (pad_channels, store_rearranged_image):
-        conv = found if isinstance(found := each.apply(conv.node, facts), Value) else conv
-    return conv
 
 
 def _reads(conv: Node) -> int:

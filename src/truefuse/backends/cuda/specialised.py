@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from truefuse.backends.cuda import scalars, sharing
 from truefuse.backends.cuda.emitter import Term
-from truefuse.backends.cuda.gluon import Crew, Gluon
+from truefuse.backends.cuda.gluon import Crew, Gluon, as_matrix
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.matmul import Strip, Tiles, Writer, parts_held
 from truefuse.backends.cuda.overlap import prefetch_weights, preload
@@ -173,9 +173,9 @@ class _Team(_Role):
             _, stage, phase = self._stage(tile, at)
             e.line(f"hopper.mbarrier.wait(ready.index({stage}), {phase})")
             left, *rights = self.operands
-            a = e.let(_as_matrix(f"left.index({stage})", [t.m, t.k], left.is_transposed), name="a")
+            a = e.let(as_matrix(f"left.index({stage})", [t.m, t.k], left.is_transposed), name="a")
             for i, (strip, right) in enumerate(zip(self.strips, rights)):
-                b = _as_matrix(f"right{i}.index({stage})", [t.k, strip.width], not right.is_transposed)
+                b = as_matrix(f"right{i}.index({stage})", [t.k, strip.width], not right.is_transposed)
                 e.line(f"{strip.acc} = hopper.warpgroup_mma({a}, {b}, {strip.acc}, is_async=True)")
             e.line(f"{names} = hopper.warpgroup_mma_wait({len(self.strips)}, deps=({names},))")
             e.line(*(f"{strip.acc} = hopper.warpgroup_mma_init({strip.acc})" for strip in self.strips))
@@ -207,10 +207,6 @@ class _Team(_Role):
                 narrow = f"{e.value(head)}.to({scalars.type_name(dtype)})"
                 moved[node] = e.let(f"gl.convert_layout({narrow}, coalesced).to(tl.float32)", held.shape)
         e.store_knowing(strip.kernel, moved)
-
-
-def _as_matrix(stage: str, shape: list[int], is_turned: bool) -> str:
-    return f"{stage}.reshape({shape[::-1]}).permute((1, 0))" if is_turned else f"{stage}.reshape({shape})"
 
 
 def _first_narrowing(kernel: Contraction, node: Scalar, columnwise: set[Var]) -> tuple[Scalar, DType]:

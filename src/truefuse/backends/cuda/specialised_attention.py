@@ -10,16 +10,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from truefuse.backends.cuda import tma
-from truefuse.backends.cuda.attention import NO_SCORE, Flash, Softmax, padded
-from truefuse.backends.cuda.emitter import Term, flattened
-from truefuse.backends.cuda.gluon import Crew, Gluon
+from truefuse.backends.cuda.attention import NO_SCORE, Flash, Softmax, padded, with_one_batch_loop
+from truefuse.backends.cuda.emitter import Term
+from truefuse.backends.cuda.gluon import Crew, Gluon, as_matrix
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.overlap import wait_for_inputs
 from truefuse.backends.cuda.scalars import type_name
 from truefuse.backends.cuda.source import Rendered, finish
 from truefuse.backends.cuda.tma import Described
 from truefuse.ir import Size, Var, sym
-from truefuse.schedule.body import Fold, Rewriter
+from truefuse.schedule.body import Fold
 from truefuse.schedule.kernel import Attention
 
 _ROWS, _WARPS = 64, 4
@@ -34,8 +34,7 @@ class Pipelined(Flash):
 
     def render(self, kernel: Attention, gpu: Gpu) -> Rendered:
         rings, crew = _rings(kernel, self.keys), Crew(self.queries // _ROWS, _WARPS, 1)
-        mapping, (head,) = flattened(head=kernel.batch)
-        kernel = kernel.rewritten(Rewriter(mapping), batch=(head,))
+        kernel, mapping = with_one_batch_loop(kernel)
         main, team = _Role(self, kernel, Gluon(kernel)), _Team(self, kernel, Gluon(kernel))
         fetcher = _Fetcher(self, kernel, Gluon(kernel))
         maps = list(dict.fromkeys(found.layout for found in rings.values()))
@@ -171,18 +170,14 @@ class _Team(_Role):
         self._start_values("steps - 1")
         self._end_values("steps - 1")
 
-    def _stage(self, ring: str, step: str, width: int) -> str:
-        return f"{ring}.index({self._slot(step)[0]}).reshape({[self.f.keys, width]})"
-
     def _await(self, ring: str, step: str) -> None:
         self.e.line("hopper.mbarrier.wait({}_ready.index({}), {})".format(ring, *self._slot(step)))
 
     def _start_scores(self, step: str) -> None:
         self._await("keys", step)
-        keys, zeros = self._stage("keys", step, self.depth), f"gl.zeros({_ROWS, self.f.keys}, tl.float32, scored)"
-        self.e.line(
-            f"product = hopper.warpgroup_mma(queries, {keys}.permute((1, 0)), {zeros}, use_acc=False, is_async=True)"
-        )
+        keys = as_matrix(f"keys.index({self._slot(step)[0]})", [self.depth, self.f.keys], is_turned=True)
+        zeros = f"gl.zeros({_ROWS, self.f.keys}, tl.float32, scored)"
+        self.e.line(f"product = hopper.warpgroup_mma(queries, {keys}, {zeros}, use_acc=False, is_async=True)")
 
     def _weigh(self, step: str, query: Term, masked: bool, in_flight: int) -> tuple[Term, Term]:
         e, kernel, keys = self.e, self.kernel, self.f.keys
@@ -206,9 +201,8 @@ class _Team(_Role):
         )
 
     def _start_values(self, step: str) -> None:
-        self.e.line(
-            f"summed = hopper.warpgroup_mma(kept, {self._stage('values', step, self.width)}, acc, is_async=True)"
-        )
+        values = as_matrix(f"values.index({self._slot(step)[0]})", [self.f.keys, self.width])
+        self.e.line(f"summed = hopper.warpgroup_mma(kept, {values}, acc, is_async=True)")
 
     def _end_values(self, step: str) -> None:
         self.e.line("acc, kept = hopper.warpgroup_mma_wait(0, deps=(summed, kept))")

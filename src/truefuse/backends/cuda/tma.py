@@ -80,9 +80,8 @@ def stack(hook: Scalar, rows: Var, columns: Var, block: Sequence[int]) -> Descri
             return None
         strides.update((atom, strides[atom] + step) for atom in moving)
         offset += 0 if moving else step
-    axes = []
-    for atom in (*(atom for atom in strides if atom not in (rows, columns)), rows, columns):
-        sides = dict[sym.Atom, int](zip((rows, columns), block))
+    axes, sides = [], dict[sym.Atom, int](zip((rows, columns), block))
+    for atom in (*(atom for atom in strides if atom not in sides), *sides):
         if (size := _values_taken(atom)) is None or (atom not in sides and not atom.vars.isdisjoint(sides)):
             return None
         axes.append(Axis(size, strides[atom], sides.get(atom, 1), atom))
