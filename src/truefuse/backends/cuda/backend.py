@@ -19,6 +19,7 @@ from truefuse.backends.cuda.choices import Choices
 from truefuse.backends.cuda.compiler import Compiled, compile_all, triton_version
 from truefuse.backends.cuda.direction import alternate
 from truefuse.backends.cuda.gpu import Gpu
+from truefuse.backends.cuda.lookahead import with_lookahead
 from truefuse.backends.cuda.prepare import prepare
 from truefuse.backends.cuda.source import Rendered
 from truefuse.backends.cuda.tuner import Choice, data_signature, tune
@@ -61,6 +62,7 @@ class CudaBackend:
     """Builds for the GPU at `device_index`, or, with no timing, for an `arch` that need not be present."""
 
     lanes = 512
+    holds_parts = True
 
     def __init__(self, arch: str | None = None, device_index: int = 0) -> None:
         self.device = device = None if arch else driver.device(device_index)
@@ -71,6 +73,7 @@ class CudaBackend:
         return prepare(graph, self.gpu)
 
     def generate(self, tasks: Sequence[Task], options: Options) -> Generated:
+        tasks = with_lookahead(tasks) if self.gpu.has_dependent_launch else tasks
         users: dict[Kernel, list[Task]] = defaultdict(list)
         for task in tasks:
             users[task.kernel].append(task)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ from truefuse.engine.cuda.driver import Block, Device, cu, ok
 from truefuse.engine.cuda.launch import Function, Launcher, chain
 from truefuse.engine.plan import KernelCode, Space
 from truefuse.ir import sym
-from truefuse.schedule.body import Arg
+from truefuse.schedule.body import Arg, Load
 from truefuse.schedule.kernel import Kernel
 
 _CHAINED = 8
@@ -34,10 +35,15 @@ class Trial:
     compiled: Compiled
     contents: Mapping[int, np.ndarray]
 
-    @property
+    @functools.cached_property
     def sizes(self) -> list[int]:
         arrays: list[Arg | Scratch] = [*self.kernel.args, *self.compiled.rendered.scratch]
         return [(sym.hint(x.size) * x.dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT for x in arrays]
+
+    @functools.cached_property
+    def weights(self) -> set[Arg]:
+        """Those that it reads itself."""
+        return {x.arg for x in self.kernel.nodes if isinstance(x, Load) and x.arg.constant}
 
     @property
     def is_long(self) -> bool:
@@ -52,7 +58,7 @@ class Stopwatch:
         self.memory = Block(device, 0)
         self.counters = Block(device, _PATTERN_BYTES)
         self.eviction = Block(device, device.cache_bytes)
-        self._functions: dict[tuple[str, int, bool], Function] = {}
+        self._launchers: dict[Hashable, Launcher] = {}
         self._uploads: dict[int, tuple[np.ndarray, Block]] = {}
         ok(cu.cuMemsetD8(self.counters.pointer, 0, self.counters.size))
 
@@ -63,29 +69,39 @@ class Stopwatch:
         addresses = itertools.accumulate(itertools.chain(*sizes), initial=self.memory.pointer)
         pointers = [[next(addresses) for _ in each] for each in sizes]
         free, end = next(addresses), self.memory.pointer + self.memory.size
-        for trial, own in zip(trials, pointers):
-            for position, scratch in enumerate(trial.compiled.rendered.scratch, len(trial.kernel.args)):
-                own[position] = self.counters.pointer if scratch.space is Space.ZEROED else own[position]
-            for position, array in trial.contents.items():
-                own[position] = self._uploaded(array)
-        launchers = [
-            [self._launcher(x.code, x.cubin, len(own)) for x in t.compiled.steps] for t, own in zip(trials, pointers)
-        ]
         rounds, steps = 2 if any(trial.is_long for trial in trials) else max(_CHAINED // len(trials), 4), []
         for _ in range(rounds):
-            for trial, own, lengths, each in zip(trials, pointers, sizes, launchers):
-                steps += [(launcher, list(own)) for launcher in each]
+            for trial, own, lengths in zip(trials, pointers, sizes):
+                steps += self._steps(trial, own)
                 for arg in trial.kernel.args:
-                    if arg.constant and free + lengths[arg.position] <= end:
+                    if arg in trial.weights and free + lengths[arg.position] <= end:
                         own[arg.position], free = free, free + lengths[arg.position]
         # Whatever else uses the card can only add time.
         return min(chain(self.device, steps).times(0, self.repeats, before=self._evict)) / rounds
 
+    def seconds_in_place(self, trials: Sequence[Trial], offsets: Sequence[Sequence[int]], size: int) -> float:
+        """The same for kernels whose arguments lie at these offsets in `size` bytes, and so can feed each other."""
+        self._reserve(size + max(sum(trial.sizes[len(trial.kernel.args) :]) for trial in set(trials)))
+        steps = []
+        for trial, own in zip(trials, offsets):
+            scratch = list(itertools.accumulate(trial.sizes[len(own) :], initial=size))[:-1]
+            steps += self._steps(trial, [self.memory.pointer + offset for offset in (*own, *scratch)])
+        return min(chain(self.device, steps).times(0, 2 * self.repeats))
+
+    def _steps(self, trial: Trial, addresses: Sequence[int]) -> list[tuple[Launcher, list[int]]]:
+        own = list(addresses)
+        for position, scratch in enumerate(trial.compiled.rendered.scratch, len(trial.kernel.args)):
+            own[position] = self.counters.pointer if scratch.space is Space.ZEROED else own[position]
+        for position, array in trial.contents.items():
+            own[position] = self._uploaded(array)
+        return [(self._launcher(x.code, x.cubin, len(own)), own) for x in trial.compiled.steps]
+
     def _launcher(self, code: KernelCode, cubin: bytes, pointer_count: int) -> Launcher:
-        if (key := (code.entry, code.shared_bytes, code.overlaps)) not in self._functions:
-            self._functions[key] = Function(self.device, code, cubin)
         sizes = (*code.scalars, *code.grid, *(n for x in code.maps for n in (x.offset, *x.shape, *x.strides)))
-        return Launcher(self._functions[key], code, pointer_count, {x: x.hint for x in sym.symbols(*sizes)})
+        if (key := (code.entry, code.shared_bytes, code.overlaps, sizes, code.maps)) not in self._launchers:
+            symbols = {x: x.hint for x in sym.symbols(*sizes)}
+            self._launchers[key] = Launcher(Function(self.device, code, cubin), code, pointer_count, symbols)
+        return self._launchers[key]
 
     def _uploaded(self, array: np.ndarray) -> int:
         if id(array) not in self._uploads:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import logging
 import math
 from collections import Counter, defaultdict
@@ -20,6 +22,8 @@ from truefuse.engine.plan import Space
 from truefuse.ir import sym
 from truefuse.schedule.body import is_indirect
 from truefuse.schedule.kernel import Kernel
+from truefuse.schedule.memory import plan_memory
+from truefuse.schedule.ordering import Access
 from truefuse.schedule.task import Task
 
 logger = logging.getLogger(__name__)
@@ -69,11 +73,15 @@ def tune(
         return winners
     contents = {task.kernel: _contents(task, options) for task in reversed(tasks)}
 
-    def trial(kernel: Kernel, choice: Choice | None = None) -> Trial:
-        choice = choice or winners[kernel]
+    @functools.cache
+    def trial_of(kernel: Kernel, choice: Choice) -> Trial:
         return Trial(kernel, choice.applied(usable[kernel][choice.label], gpu), contents[kernel])
 
+    def trial(kernel: Kernel, choice: Choice | None = None) -> Trial:
+        return trial_of(kernel, choice or winners[kernel])
+
     alone: dict[Kernel, dict[str, float]] = {}
+    close: dict[Kernel, dict[Choice, float]] = {}
     with exclusive_use(), device.current():
         stopwatch = Stopwatch(device, options.timing_repeats)
         for done, kernel in enumerate(open_kernels, 1):
@@ -84,7 +92,7 @@ def tune(
         neighbours = _neighbours(tasks)
         for done, kernel in enumerate(open_kernels, len(open_kernels) + 1):
             before, after = ([trial(x) for x in side] for side in neighbours[kernel])
-            between: dict[Choice, float] = {}
+            between = close[kernel] = {}
             if (
                 gpu.has_dependent_launch
                 and alone[kernel]
@@ -97,7 +105,33 @@ def tune(
             details = {"kernel": kernel, "times": alone[kernel], "between": between, "choice": winners[kernel]}
             logger.debug("timed %s", trial(kernel).compiled.code.entry, extra=details)
             options.progress("timing", done, 2 * len(open_kernels))
+        if WHOLE:
+            run, offsets, size = laid_out(tasks)
+            for kernel, count in Counter(task.kernel for task in run).most_common():
+                if count >= 3 and close.get(kernel):
+                    whole: dict[Choice, float] = {}
+                    was = winners[kernel]
+                    for choice in dict.fromkeys([was, *close[kernel]]):
+                        trials = [trial(x.kernel, choice if x.kernel == kernel else None) for x in run]
+                        whole[choice] = stopwatch.seconds_in_place(trials, offsets, size)
+                        if whole[choice] < 0.997 * whole[winners[kernel]]:
+                            winners[kernel] = choice
+                    details = {"kernel": kernel, "times": {}, "between": whole, "choice": winners[kernel]}
+                    logger.debug("timed %s", trial(kernel).compiled.code.entry, extra=details)
     return winners
+
+
+WHOLE = False
+
+
+def laid_out(tasks: Sequence[Task]) -> tuple[Sequence[Task], list[list[int]], int]:
+    accesses = [Access(x.buffers, frozenset(x.buffers[s.arg.position] for s in x.kernel.stores), ()) for x in tasks]
+    memory = plan_memory(accesses, concurrent=False)
+    starts = [0, *itertools.accumulate(map(sym.hint, memory.slots))]
+    offsets, size = {buffer: starts[slot] for buffer, slot in memory.slot_of.items()}, starts[-1]
+    for buffer in (buffer for task in tasks for buffer in task.buffers if buffer not in offsets):
+        offsets[buffer], size = size, size + (sym.hint(buffer.size) * buffer.dtype.itemsize // 256 + 1) * 256
+    return tasks, [[offsets[buffer] for buffer in task.buffers] for task in tasks], size
 
 
 def _finalists(times: Mapping[str, float], compiled: Mapping[str, Compiled], gpu: Gpu) -> list[Choice]:
