@@ -146,7 +146,7 @@ REVERSED = [
 @pytest.mark.parametrize(("name", "pick"), REVERSED)
 @pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_what_only_large_arrays_get(where, name, pick, monkeypatch):
-    monkeypatch.setattr(direction, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(direction, "CACHED_BYTES", 0)
     monkeypatch.setattr(blocking, "_FEWEST_LANES", 0)
     kernels = lower(traced(name)[0], InterpretedBackend(pick=pick), Options()).plan.kernels
     assert {code.scalars[-1] for code in kernels} == {0, 1}

@@ -6,7 +6,7 @@ import pytest
 from tests.cuda.programs import traced
 from truefuse import UnsupportedError
 from truefuse.backends.base import Options
-from truefuse.backends.cuda import CudaBackend, tuner
+from truefuse.backends.cuda import CudaBackend, examples, tuner
 from truefuse.backends.cuda.choices import Choices
 from truefuse.build.lower import lower, pack_weights
 from truefuse.engine import Engine
@@ -35,7 +35,7 @@ def test_a_smooth_grid_is_tuned_apart_from_scattered_ones():
     shape = maker.inputs[1].shape
     smooth = np.broadcast_to(np.stack(np.meshgrid(*(np.linspace(-1, 1, n) for n in shape[2:0:-1])), -1), shape)
     grids = [random.uniform(-1, 1, shape), random.standard_normal(shape), smooth, smooth * 0.7 + 0.1]
-    a, b, c, d = (tuner.data_signature(task, Options(example={"x2": grid}.get)) for grid in grids)
+    a, b, c, d = (examples.signature(examples.contents(task, Options(example={"x2": grid}.get))) for grid in grids)
     assert a == b != c == d
 
 

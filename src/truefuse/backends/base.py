@@ -69,8 +69,8 @@ class Backend(Protocol):
         """How many rows a reduction needs to keep the machine busy. Ones with fewer and longer rows are split."""
 
     @property
-    def holds_parts(self) -> bool:
-        """Whether it renders contractions whose columns come in parts."""
+    def fuses_widely(self) -> bool:
+        """Whether launches are so dear that contractions should hold parts, and scalars ride in other kernels."""
 
     def prepare(self, graph: Graph) -> Graph:
         """Rewrites that suit this target, made just before scheduling. Branches and loop bodies come one by one."""

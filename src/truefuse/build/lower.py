@@ -102,7 +102,7 @@ class _Builder:
     """Schedules everything first, so that the back end can compile and tune all kernels together."""
 
     def __init__(self, backend: Backend) -> None:
-        self.concurrent, self.holds_parts = backend.target.kind != "cpu", backend.holds_parts
+        self.concurrent, self.fuses_widely = backend.target.kind != "cpu", backend.fuses_widely
         self.tasks: list[Task] = []
         self.checks: list[str] = []
         self.calls: dict[Task, tuple[Call, ...]] = {}
@@ -114,7 +114,7 @@ class _Builder:
         outline = _Outline(graph, [])
         for item in cut(graph):
             if isinstance(item, Stretch):
-                tasks = schedule(item.graph, self.checks, self.holds_parts)
+                tasks = schedule(item.graph, self.checks, self.fuses_widely)
                 self.tasks += tasks
                 outline.items.append((item, tasks))
             else:

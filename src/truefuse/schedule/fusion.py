@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 
 from truefuse.ir import DType, Node, Op, Shape, Value, sym
 from truefuse.ir.interpreter import failure_message
@@ -18,7 +18,7 @@ from truefuse.schedule import body
 from truefuse.schedule.body import Fold, Rewriter, Scalar
 from truefuse.schedule.constants import is_broadcast
 from truefuse.schedule.group import Group, Write, loops_group, template_group
-from truefuse.schedule.kernel import Loops, operations
+from truefuse.schedule.kernel import Contraction, Loops, extent, operations
 from truefuse.schedule.lowering import Misfit, Read, part_starts, rounded
 from truefuse.schedule.parts import Parts, slice_start
 from truefuse.schedule.roots import MOST_INLINED_PARTS, ONE_TO_ONE, Roots
@@ -28,19 +28,29 @@ _MOST_SIBLING_WORK = 400
 _MOST_EPILOGUE_WORK = 160
 _MOST_COPIED_WORK = 24
 _MOST_PLACEMENTS = 2
+_MOST_HOST_POINTS = 1 << 18
 
 Attempt = Callable[[Group, Shape], Scalar]
 
 
 def fuse(
-    nodes: Sequence[Node], stored: Iterable[Value], outputs: Sequence[Value], parts: Parts, checks: list[str]
+    nodes: Sequence[Node],
+    stored: Collection[Value],
+    outputs: Sequence[Value],
+    parts: Parts,
+    widely: bool,
+    checks: list[str],
 ) -> list[Group]:
     """The groups in an order that can run, each with its writes. The messages of checks are added to `checks`."""
     roots = Roots(nodes, outputs, parts)
     fuser = _Fuser(roots, {*stored, *roots.values}, checks)
+    given = set(stored)
+    riders = [value for value in outputs if widely and _is_lone_scalar(value, given, roots)]
     for fuser.position, node in enumerate(nodes):
-        if not node.outputs or node.output in roots.values:
+        if not node.outputs or (node.output in roots.values and node.output not in riders):
             fuser.add(node)
+    for value in riders:
+        fuser.ride(value)
     return fuser.finish(outputs)
 
 
@@ -71,6 +81,16 @@ class _Fuser:
             value = node.output
             group, at, result = self._place(value, lambda group, at: group.lowering.compute(value, at))
             self._admit(group, value, at, result)
+
+    def ride(self, value: Value) -> None:
+        """Leaves a scalar to a small kernel that is sure to run, where storing it again and again costs little."""
+        # The copy that starts a scatter must stay alone, so that an update in place can drop it.
+        hosts = (x for x in reversed(self.groups) if x.is_open and x.kind in (Loops, Contraction) and not x.writes)
+        host = next((x for x in hosts if sym.in_range(extent(x.order) - 1, _MOST_HOST_POINTS)), None)
+        if host is None:
+            self.add(value.node)
+        else:
+            self._admit(host, value, (), host.lowering.compute(value, ()))
 
     def finish(self, outputs: Sequence[Value]) -> list[Group]:
         """Stores the members that something else reads, and drops groups that store nothing."""
@@ -296,6 +316,21 @@ class _Fuser:
                     heapq.heappush(ready, number[later])
         assert len(order) == len(self.groups), "fusion made a cycle"
         return order
+
+
+def _is_lone_scalar(output: Value, given: Container[Value], roots: Roots) -> bool:
+    """Whether an output that nothing reads is plain arithmetic on scalars in memory, as a loop's counter is."""
+    pending, seen = [output], {output}
+    while pending:
+        value = pending.pop()
+        if value in given and value is not output:
+            continue
+        is_inlined = value is output or value not in roots.values
+        if value.shape or value.node.op not in (Op.ELEMENTWISE, Op.FULL) or not is_inlined:
+            return False
+        pending += (x for x in value.node.inputs if x not in seen)
+        seen.update(value.node.inputs)
+    return True
 
 
 def _within_part(view: Value, group: Group, at: Shape) -> Iterator[Shape]:

@@ -22,15 +22,15 @@ from truefuse.schedule.task import Buffer, Task
 
 
 @body.deep_recursion()
-def schedule(graph: Graph, checks: list[str], holds_parts: bool = False) -> list[Task]:
+def schedule(graph: Graph, checks: list[str], widely: bool = False) -> list[Task]:
     """Fuses the graph into kernels and lays out their buffers. The messages of its checks are added to `checks`.
 
-    `holds_parts` says that the back end can render a contraction whose columns come in parts.
+    With `widely`, a contraction's columns may come in parts, and a kernel may also store an unrelated scalar.
     """
     graph = with_copies(graph)
     nodes, weights = split_weights(graph)
-    parts = find_parts(graph, known_values(graph)) if holds_parts else {}
-    groups = fuse(nodes, [*graph.inputs, *weights], graph.outputs, parts, checks)
+    parts = find_parts(graph, known_values(graph)) if widely else {}
+    groups = fuse(nodes, [*graph.inputs, *weights], graph.outputs, parts, widely, checks)
     buffers: dict[Value | None, Buffer] = {None: Buffer(Space.STATUS, DType.I32, 1)}
     for space, values, names in (
         (Space.INPUT, graph.inputs, graph.input_names),

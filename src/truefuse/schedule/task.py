@@ -49,6 +49,10 @@ class Task:
     sources: tuple[Source, ...]
 
     @property
+    def written(self) -> frozenset[Buffer]:
+        return frozenset(self.buffers[store.arg.position] for store in self.kernel.stores)
+
+    @property
     def starts_a_scatter(self) -> bool:
         """Whether all it does is copy an input, byte for byte, to the output that a scatter then changes."""
         if [x.space for x in self.buffers] != [Space.INPUT, Space.OUTPUT] or getattr(self.kernel, "collides", True):

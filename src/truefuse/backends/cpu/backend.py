@@ -45,7 +45,7 @@ class CpuBackend:
     def target(self) -> Target:
         return Target("cpu", self.isa.name, self.isa.features)
 
-    holds_parts = False
+    fuses_widely = False
 
     @property
     def lanes(self) -> int:

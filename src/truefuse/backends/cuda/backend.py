@@ -14,15 +14,14 @@ from typing import Any
 
 from truefuse._version import __version__
 from truefuse.backends.base import Call, Generated, Options
-from truefuse.backends.cuda import attention, gathers, loops, ordered, packing, specialised_attention, tiling
+from truefuse.backends.cuda import attention, examples, gathers, loops, ordered, packing, specialised_attention, tiling
 from truefuse.backends.cuda.choices import Choices
 from truefuse.backends.cuda.compiler import Compiled, compile_all, triton_version
 from truefuse.backends.cuda.direction import alternate
 from truefuse.backends.cuda.gpu import Gpu
-from truefuse.backends.cuda.lookahead import with_lookahead
 from truefuse.backends.cuda.prepare import prepare
 from truefuse.backends.cuda.source import Rendered
-from truefuse.backends.cuda.tuner import Choice, data_signature, tune
+from truefuse.backends.cuda.tuner import Choice, tune
 from truefuse.engine.cuda import driver
 from truefuse.engine.plan import KernelCode, Target
 from truefuse.engine.store import content_key
@@ -36,7 +35,7 @@ from truefuse.schedule.task import Buffer, Task
 logger = logging.getLogger(__name__)
 _TIMED_AT_EFFORT = (1, 2, 4, 6, 12, 24)
 _OFTEN = 4
-"""A kernel that runs this many times in a model has twice as many candidates timed."""
+"""Twice as many candidates are timed for a kernel that runs this many times, and in a model of fewer kernels."""
 
 Users = Mapping[Kernel, Sequence[Task]]
 
@@ -62,7 +61,7 @@ class CudaBackend:
     """Builds for the GPU at `device_index`, or, with no timing, for an `arch` that need not be present."""
 
     lanes = 512
-    holds_parts = True
+    fuses_widely = True
 
     def __init__(self, arch: str | None = None, device_index: int = 0) -> None:
         self.device = device = None if arch else driver.device(device_index)
@@ -73,7 +72,6 @@ class CudaBackend:
         return prepare(graph, self.gpu)
 
     def generate(self, tasks: Sequence[Task], options: Options) -> Generated:
-        tasks = with_lookahead(tasks) if self.gpu.has_dependent_launch else tasks
         users: dict[Kernel, list[Task]] = defaultdict(list)
         for task in tasks:
             users[task.kernel].append(task)
@@ -98,16 +96,19 @@ class CudaBackend:
             return {kernel: next(iter(found.values())) for kernel, found in usable.items()}
         choices, keys, limits, settled = Choices(options.timing_cache), {}, {}, {}
         context = f"{self.device.name} {triton_version()} {__version__} {options.effort}"
+        contents = {kernel: examples.contents(own[0], options) for kernel, own in users.items()}
         for kernel, found in waiting.items():
-            sizes, data = [x.hint for x in kernel.symbols], data_signature(users[kernel][0], options)
+            sizes, data = [x.hint for x in kernel.symbols], examples.signature(contents[kernel])
             keys[kernel] = content_key(found[0].rendered.source, context, f"{sizes}{data}")
-            limits[kernel] = _TIMED_AT_EFFORT[options.effort] * (2 if len(users[kernel]) >= _OFTEN else 1)
+            limits[kernel] = _TIMED_AT_EFFORT[options.effort] * (
+                2 if len(users[kernel]) >= _OFTEN or len(users) < _OFTEN else 1
+            )
             known = Choice(*(choices.get(keys[kernel]) or "").split("|")[:2])
             if same := [x for x in found if x.label == known.label]:
                 waiting[kernel], limits[kernel], settled[kernel] = same + found, 1, known
         usable = self._compile(waiting, limits, users, options)
         settled = {kernel: choice for kernel, choice in settled.items() if choice.label in usable[kernel]}
-        winners = tune(tasks, usable, settled, self.device, self.gpu, options)
+        winners = tune(tasks, usable, settled, contents, self.device, self.gpu, options)
         choices.update({keys[kernel]: str(choice) for kernel, choice in winners.items()})
         return {kernel: choice.applied(usable[kernel][choice.label], self.gpu) for kernel, choice in winners.items()}
 
@@ -166,10 +167,9 @@ def _shares_its_sum(kernel: Contraction) -> bool:
 
 def _calls(task: Task, position: int, rendered: Rendered) -> tuple[Call, ...]:
     scratch = tuple(Buffer(x.space, x.dtype, x.size) for x in rendered.scratch)
-    written = frozenset(task.buffers[store.arg.position] for store in task.kernel.stores).union(scratch)
     first = [Call(position, task.buffers + scratch, frozenset(scratch))] * (rendered.before is not None)
     residuals = tuple(task.buffers[arg.position] for arg in _residuals(task.kernel))
-    return (*first, Call(position + len(first), task.buffers + scratch, written, residuals))
+    return (*first, Call(position + len(first), task.buffers + scratch, task.written.union(scratch), residuals))
 
 
 def _residuals(kernel: Kernel) -> list[Arg]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from truefuse.backends.cuda import scalars
 from truefuse.backends.cuda.blocking import Blocking, blockings, register_blocked
-from truefuse.backends.cuda.direction import own_part
+from truefuse.backends.cuda.direction import CACHED_BYTES, own_part
 from truefuse.backends.cuda.emitter import Emitter, Term, conjunction, flattened
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.overlap import wait_for_inputs
@@ -25,6 +25,8 @@ from truefuse.schedule.kernel import Loops
 _WORD_BYTES, _VECTOR_BYTES = 4, 16
 _WARPS = 8
 _FEWEST_POINTS = 1 << 14
+_POLICIES = {"load": ("", False), "stream": (".L1::no_allocate", False), "pass": (".L1::no_allocate", True)}
+"""For each kind of load, its use of the L1 cache, and whether its lines leave the L2 cache first."""
 
 
 @dataclass(frozen=True)
@@ -32,16 +34,18 @@ class Gather:
     """Each thread takes one point, or a `block` of them, and reads adjacent elements as a vector.
 
     If `paired`, two threads first read one's two likely neighbours and then the other's, so each read touches one line.
+    With `once`, what is gathered is the first to leave the caches, which suits an array that is too large for them.
     """
 
     block: Blocking
     paired: bool
+    once: bool = False
 
     def render(self, kernel: Loops, gpu: Gpu) -> Rendered:
         kernel = register_blocked(kernel, self.block)
         mapping, (x,) = flattened(x=kernel.outer)
         kernel = kernel.rewritten(Rewriter(mapping, visit=_masked), outer=(x,))
-        e, threads = _Bundler(kernel, x, self.paired), 32 * _WARPS
+        e, threads = _Bundler(kernel, x, self.paired, self.once), 32 * _WARPS
         blocks = sym.ceildiv(x.extent, threads)
         e.bind_tile(x, f"{own_part(e, kernel, blocks)} * {threads}", threads, 0, 1)
         wait_for_inputs(e, kernel, gpu, blocks)
@@ -56,7 +60,9 @@ def candidates(kernel: Loops) -> list[Gather]:
     if len(scattered) < 2 or any(sym.coefficient_of(x.offset, kernel.outer[-1]) == 1 for x in scattered):
         return []
     blocks = [block for block in blockings(kernel) if len(block) < 2]
-    return [*(Gather(block, paired=True) for block in blocks), Gather(blocks[0], paired=False)]
+    is_large = max(sym.hint(x.arg.size) * x.arg.dtype.itemsize for x in scattered) > CACHED_BYTES
+    paired = (Gather(block, True, once) for once in (False, True)[: 1 + is_large] for block in blocks)
+    return [*paired, Gather(blocks[0], paired=False)]
 
 
 def _masked(x: Scalar) -> Scalar:
@@ -85,8 +91,9 @@ class _Bundle:
 class _Bundler(Emitter):
     """A tile has one element for each thread, in the threads' order."""
 
-    def __init__(self, kernel: Loops, point: Var, paired: bool) -> None:
+    def __init__(self, kernel: Loops, point: Var, paired: bool, once: bool) -> None:
         super().__init__(kernel)
+        self.once = once
         bundles = list(_bundles(kernel, point))
         self.point, self.partners = point, dict(_pairs(bundles)) if paired else {}
         self.bundle_of = {
@@ -115,8 +122,8 @@ class _Bundler(Emitter):
     def _read(self, bundle: _Bundle, at: Term) -> list[str]:
         count = power_of_two(bundle.used_words)
         # What is read once would only push gathered lines out of the L1 cache.
-        name, policy = (f"load_{count}", "") if is_indirect(bundle.start) else (f"stream_{count}", ".L1::no_allocate")
-        self.functions.append(_vector_load(name, count, policy))
+        kind = "stream" if not is_indirect(bundle.start) else "pass" if self.once else "load"
+        self.functions.append(_vector_load(name := f"{kind}_{count}", count, *_POLICIES[kind]))
         words = self.let(f"{name}(arg{bundle.arg.position} + {at}, {at})", name="words")
         return [f"{words}[{i}]" for i in range(bundle.used_words)]
 
@@ -162,11 +169,15 @@ def _pairs(bundles: list[_Bundle]) -> Iterator[tuple[_Bundle, _Bundle]]:
                 yield from ((left, right), (right, left))
 
 
-def _vector_load(name: str, count: int, policy: str) -> str:
+def _vector_load(name: str, count: int, policy: str, leaves_first: bool) -> str:
     """A device function that gives a tuple of words, which are zero where `at` is negative."""
     words = [f"${i}" for i in range(count)]
     zeros, vector = " ".join(f"mov.b32 {word}, 0;" for word in words), f".v{count}" * (count > 1)
-    load = f"@live ld.global{policy}{vector}.b32 {{{', '.join(words)}}}, [${count}];"
+    operands = f"{{{', '.join(words)}}}, [${count}]"
+    load = f"@live ld.global{policy}{vector}.b32 {operands};"
+    if leaves_first:
+        load = ".reg .b64 brief; createpolicy.fractional.L2::evict_first.b64 brief, 1.0; "
+        load += f"@live ld.global{policy}.L2::cache_hint{vector}.b32 {operands}, brief;"
     constraints, dtypes = "=r," * count + "l,r", "tl.int32, " * count
     return (
         f"def {name}(pointer, at):\n"

@@ -10,13 +10,11 @@ from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.helpers import by_one_thread
 from truefuse.ir import Size, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Arg, Load, Result, Scalar, is_indirect
+from truefuse.schedule.body import Load, Result, Scalar, is_indirect
 from truefuse.schedule.kernel import Kernel
 
 _PREFETCHED_BYTES = range(1 << 13, 1 << 24)
-HEAD = 0
-_LARGEST_SHARE = 1 << 17
-_MOST_EARLY_LOADS = 8
+_MOST_EARLY_LOADS = 12
 _MOST_SIGNALS_EACH = 32
 """Blocks that let the next kernel start are themselves started at half the rate, which shows when they are many."""
 _PREFETCH = by_one_thread("prefetch", "@first cp.async.bulk.prefetch.L2.global [$1], $2;", pointer="l", size="r")
@@ -34,20 +32,15 @@ def wait_for_inputs(e: Emitter, kernel: Kernel, gpu: Gpu, blocks: Size, early: S
         e.line("gdc_wait()", *["gdc_launch_dependents()"] * (sym.hint(blocks) <= _MOST_SIGNALS_EACH * gpu.processors))
 
 
-def whole_weights(kernel: Kernel) -> list[Arg]:
-    """The weights that are not merely picked from."""
-    gathered = {x.arg for x in kernel.nodes if isinstance(x, Load) and is_indirect(x.offset)}
-    return [arg for arg in kernel.args if arg.constant and arg not in gathered]
-
-
 def prefetch_weights(e: Emitter, kernel: Kernel, gpu: Gpu, blocks: Size) -> None:
     """Each block asks for its share of the weights to be brought into the L2 cache."""
     e.functions.append(_PREFETCH)
-    sharers = min(sym.hint(blocks), gpu.processors) or 1
-    for arg in whole_weights(kernel):
+    loads = [x for x in kernel.nodes if isinstance(x, Load) and x.arg.constant]
+    gathered = {x.arg for x in loads if is_indirect(x.offset)}
+    for arg in dict.fromkeys(x.arg for x in loads if x.arg not in gathered):
         size = sym.hint(arg.size) * arg.dtype.itemsize // 16 * 16
-        size = min(size, HEAD or size, _LARGEST_SHARE * sharers if HEAD else size)
         if size in _PREFETCHED_BYTES:
+            sharers = min(sym.hint(blocks), gpu.processors) or 1
             share = max(math.ceil(size / sharers / 1024), 4) * 1024
             with e.block(f"if tl.program_id(0) < {math.ceil(size / share)}"):
                 start = e.let(f"tl.program_id(0) * {share}")

@@ -48,6 +48,10 @@ def _feasible(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
     is_exact = kernel.dtype is DType.F32 and not tf32
     for plain in _shapes(kernel, gpu, tf32):
         described = with_tma(kernel, plain) if gpu.has_tma and not is_exact and plain.m >= 64 else None
+        if plain.m > max(power_of_two(sym.hint(extent(kernel.m))), 16):
+            # The copy engine fills the spare rows for nothing.
+            yield from _specialised(kernel, gpu, described, [1]) if described else ()
+            continue
         steps, area = math.ceil(sym.hint(extent(kernel.k)) / plain.k), plain.m * plain.n
         for tiles in (plain, described) if described else (plain,):
             yield tiles
@@ -68,6 +72,7 @@ def _feasible(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
 def _shapes(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
     m, n, k = (max(sym.hint(extent(group)), 1) for group in (kernel.m, kernel.n, kernel.k))
     n, narrowest = n * parts_held(kernel), NARROWEST * parts_held(kernel)
+    m = max(m, 64) if gpu.is_hopper else m
     width, is_exact = kernel.dtype.itemsize, kernel.dtype is DType.F32 and not tf32
     heights = (16, 32, 64) if is_exact else (16, 32, 64, 128, 256)
     widths = heights if is_exact else (*heights, 48, 96, 192)

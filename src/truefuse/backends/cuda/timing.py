@@ -7,18 +7,20 @@ import fcntl
 import functools
 import itertools
 import os
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from truefuse.backends.cuda.compiler import Compiled
+from truefuse.backends.cuda.examples import Contents
+from truefuse.backends.cuda.rehearsal import Rehearsal
 from truefuse.backends.cuda.source import Scratch
 from truefuse.engine.cuda.driver import Block, Device, cu, ok
 from truefuse.engine.cuda.launch import Function, Launcher, chain
 from truefuse.engine.plan import KernelCode, Space
 from truefuse.ir import sym
-from truefuse.schedule.body import Arg, Load
+from truefuse.schedule.body import Arg
 from truefuse.schedule.kernel import Kernel
 
 _CHAINED = 8
@@ -33,17 +35,12 @@ class Trial:
 
     kernel: Kernel
     compiled: Compiled
-    contents: Mapping[int, np.ndarray]
+    contents: Contents
 
     @functools.cached_property
     def sizes(self) -> list[int]:
         arrays: list[Arg | Scratch] = [*self.kernel.args, *self.compiled.rendered.scratch]
         return [(sym.hint(x.size) * x.dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT for x in arrays]
-
-    @functools.cached_property
-    def weights(self) -> set[Arg]:
-        """Those that it reads itself."""
-        return {x.arg for x in self.kernel.nodes if isinstance(x, Load) and x.arg.constant}
 
     @property
     def is_long(self) -> bool:
@@ -74,16 +71,17 @@ class Stopwatch:
             for trial, own, lengths in zip(trials, pointers, sizes):
                 steps += self._steps(trial, own)
                 for arg in trial.kernel.args:
-                    if arg in trial.weights and free + lengths[arg.position] <= end:
+                    if arg.constant and free + lengths[arg.position] <= end:
                         own[arg.position], free = free, free + lengths[arg.position]
         # Whatever else uses the card can only add time.
         return min(chain(self.device, steps).times(0, self.repeats, before=self._evict)) / rounds
 
-    def seconds_in_place(self, trials: Sequence[Trial], offsets: Sequence[Sequence[int]], size: int) -> float:
-        """The same for kernels whose arguments lie at these offsets in `size` bytes, and so can feed each other."""
+    def seconds_in_place(self, trials: Sequence[Trial], rehearsal: Rehearsal) -> float:
+        """The same with a trial for each task of a rehearsal."""
+        size = rehearsal.size
         self._reserve(size + max(sum(trial.sizes[len(trial.kernel.args) :]) for trial in set(trials)))
         steps = []
-        for trial, own in zip(trials, offsets):
+        for trial, own in zip(trials, rehearsal.offsets):
             scratch = list(itertools.accumulate(trial.sizes[len(own) :], initial=size))[:-1]
             steps += self._steps(trial, [self.memory.pointer + offset for offset in (*own, *scratch)])
         return min(chain(self.device, steps).times(0, 2 * self.repeats))

@@ -1,37 +1,33 @@
-"""Picks each kernel's candidate, and the way to launch it, by timing: first alone, and then between its neighbours."""
+"""Picks each kernel's candidate, and the way to launch it, by timing: alone, between its neighbours, and in place."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import itertools
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from truefuse.backends.base import Options
 from truefuse.backends.cuda.compiler import Compiled
+from truefuse.backends.cuda.examples import Contents
 from truefuse.backends.cuda.gpu import Gpu
+from truefuse.backends.cuda.rehearsal import Rehearsal
 from truefuse.backends.cuda.timing import Stopwatch, Trial, exclusive_use
 from truefuse.engine.cuda.driver import Device
-from truefuse.engine.plan import Space
 from truefuse.ir import sym
-from truefuse.schedule.body import is_indirect
 from truefuse.schedule.kernel import Kernel
-from truefuse.schedule.memory import plan_memory
-from truefuse.schedule.ordering import Access
 from truefuse.schedule.task import Task
 
 logger = logging.getLogger(__name__)
-_FINALISTS = 4
+_FINALISTS, _REHEARSED = 4, 8
 _WITHIN_REACH = 1.25
-_WORTH_A_CHANGE = 0.995
+_WORTH_A_CHANGE, _WORTH_A_CHANGE_IN_PLACE = 0.995, 0.997
+_FEWEST_RUNS = 3
+"""What a rarer kernel gains is lost in the noise of timing the whole model."""
+_LEAST_REHEARSED_EFFORT = 3
 _RESERVED_SHARED_BYTES = 1024
-_SAMPLED = 4096
 
 
 @dataclass(frozen=True)
@@ -58,89 +54,109 @@ class Choice:
         return dataclasses.replace(compiled, code=code)
 
 
+Usable = Mapping[Kernel, Mapping[str, Compiled]]
+"""Each kernel's candidates, by their labels."""
+
+
 def tune(
     tasks: Sequence[Task],
-    usable: Mapping[Kernel, Mapping[str, Compiled]],
+    usable: Usable,
     settled: Mapping[Kernel, Choice],
+    contents: Mapping[Kernel, Contents],
     device: Device,
     gpu: Gpu,
     options: Options,
 ) -> dict[Kernel, Choice]:
     """A choice for every kernel. Those that are `settled` are not timed again."""
     winners = {kernel: settled.get(kernel) or Choice(next(iter(found))) for kernel, found in usable.items()}
-    open_kernels = [kernel for kernel in usable if kernel not in settled]
+    open_kernels = [kernel for kernel, found in usable.items() if kernel not in settled and len(found) > 1]
     if not open_kernels:
         return winners
-    contents = {task.kernel: _contents(task, options) for task in reversed(tasks)}
-
-    @functools.cache
-    def trial_of(kernel: Kernel, choice: Choice) -> Trial:
-        return Trial(kernel, choice.applied(usable[kernel][choice.label], gpu), contents[kernel])
-
-    def trial(kernel: Kernel, choice: Choice | None = None) -> Trial:
-        return trial_of(kernel, choice or winners[kernel])
-
-    alone: dict[Kernel, dict[str, float]] = {}
-    close: dict[Kernel, dict[Choice, float]] = {}
     with exclusive_use(), device.current():
-        stopwatch = Stopwatch(device, options.timing_repeats)
-        for done, kernel in enumerate(open_kernels, 1):
-            labels = usable[kernel] if len(usable[kernel]) > 1 else ()
-            alone[kernel] = {label: stopwatch.seconds([trial(kernel, Choice(label))]) for label in labels}
-            winners[kernel] = Choice(min(usable[kernel], key=lambda label: alone[kernel].get(label, 0)))
-            options.progress("timing", done, 2 * len(open_kernels))
-        neighbours = _neighbours(tasks)
-        for done, kernel in enumerate(open_kernels, len(open_kernels) + 1):
-            before, after = ([trial(x) for x in side] for side in neighbours[kernel])
-            between = close[kernel] = {}
-            if (
-                gpu.has_dependent_launch
-                and alone[kernel]
-                and not any(x.is_long for x in (*before, trial(kernel), *after))
-            ):
-                for choice in _finalists(alone[kernel], usable[kernel], gpu):
-                    between[choice] = stopwatch.seconds([*before, trial(kernel, choice), *after])
-                    if between[choice] < _WORTH_A_CHANGE * between[winners[kernel]]:
-                        winners[kernel] = choice
-            details = {"kernel": kernel, "times": alone[kernel], "between": between, "choice": winners[kernel]}
-            logger.debug("timed %s", trial(kernel).compiled.code.entry, extra=details)
-            options.progress("timing", done, 2 * len(open_kernels))
-        if WHOLE:
-            run, offsets, size = laid_out(tasks)
-            for kernel, count in Counter(task.kernel for task in run).most_common():
-                if count >= 3 and close.get(kernel):
-                    whole: dict[Choice, float] = {}
-                    was = winners[kernel]
-                    for choice in dict.fromkeys([was, *close[kernel]]):
-                        trials = [trial(x.kernel, choice if x.kernel == kernel else None) for x in run]
-                        whole[choice] = stopwatch.seconds_in_place(trials, offsets, size)
-                        if whole[choice] < 0.997 * whole[winners[kernel]]:
-                            winners[kernel] = choice
-                    details = {"kernel": kernel, "times": {}, "between": whole, "choice": winners[kernel]}
-                    logger.debug("timed %s", trial(kernel).compiled.code.entry, extra=details)
+        tuner = _Tuner(tasks, usable, contents, winners, Stopwatch(device, options.timing_repeats), gpu)
+        turns = [(tuner.alone, kernel) for kernel in open_kernels]
+        if gpu.has_dependent_launch:
+            turns += [(tuner.between_neighbours, kernel) for kernel in open_kernels]
+        if options.effort >= _LEAST_REHEARSED_EFFORT:
+            runs = Counter(task.kernel for task in tuner.rehearsal.tasks)
+            turns += [(tuner.in_place, kernel) for kernel in open_kernels if runs[kernel] >= _FEWEST_RUNS]
+        for done, (turn, kernel) in enumerate(turns, 1):
+            turn(kernel)
+            options.progress("timing", done, len(turns))
     return winners
 
 
-WHOLE = False
+class _Tuner:
+    """Each turn may change a kernel's entry in `winners`."""
 
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        usable: Usable,
+        contents: Mapping[Kernel, Contents],
+        winners: dict[Kernel, Choice],
+        stopwatch: Stopwatch,
+        gpu: Gpu,
+    ) -> None:
+        self.usable, self.contents, self.winners, self.stopwatch, self.gpu = usable, contents, winners, stopwatch, gpu
+        self.neighbours, self.rehearsal = _neighbours(tasks), Rehearsal.of(tasks)
+        self._within_reach: dict[Kernel, list[str]] = {}
+        self._trials: dict[tuple[Kernel, Choice], Trial] = {}
 
-def laid_out(tasks: Sequence[Task]) -> tuple[Sequence[Task], list[list[int]], int]:
-    accesses = [Access(x.buffers, frozenset(x.buffers[s.arg.position] for s in x.kernel.stores), ()) for x in tasks]
-    memory = plan_memory(accesses, concurrent=False)
-    starts = [0, *itertools.accumulate(map(sym.hint, memory.slots))]
-    offsets, size = {buffer: starts[slot] for buffer, slot in memory.slot_of.items()}, starts[-1]
-    for buffer in (buffer for task in tasks for buffer in task.buffers if buffer not in offsets):
-        offsets[buffer], size = size, size + (sym.hint(buffer.size) * buffer.dtype.itemsize // 256 + 1) * 256
-    return tasks, [[offsets[buffer] for buffer in task.buffers] for task in tasks], size
+    def alone(self, kernel: Kernel) -> None:
+        def seconds(choice: Choice) -> float:
+            return self.stopwatch.seconds([self._trial(kernel, choice)])
 
+        times = self._contest("alone", kernel, map(Choice, self.usable[kernel]), seconds, 1)
+        reach = _WITHIN_REACH * min(times.values())
+        self._within_reach[kernel] = [x.label for x in sorted(times, key=times.__getitem__) if times[x] <= reach]
 
-def _finalists(times: Mapping[str, float], compiled: Mapping[str, Compiled], gpu: Gpu) -> list[Choice]:
-    ranked = sorted(times, key=times.__getitem__)[:_FINALISTS]
-    found = []
-    for label in (label for label in ranked if times[label] <= _WITHIN_REACH * times[ranked[0]]):
-        spread = Choice(label, "spread")
-        found += [Choice(label), *[spread] * (spread.applied(compiled[label], gpu) != compiled[label])]
-    return [*found, Choice(ranked[0], "late")]
+    def between_neighbours(self, kernel: Kernel) -> None:
+        before, after = ([self._trial(x) for x in side] for side in self.neighbours[kernel])
+        if any(x.is_long for x in (*before, self._trial(kernel), *after)):
+            return
+
+        def seconds(choice: Choice) -> float:
+            return self.stopwatch.seconds([*before, self._trial(kernel, choice), *after])
+
+        labels = self._within_reach[kernel][:_FINALISTS]
+        choices = [Choice(label, start) for label in labels for start in ("early", "spread")]
+        self._contest("between", kernel, [*choices, Choice(labels[0], "late")], seconds, _WORTH_A_CHANGE)
+
+    def in_place(self, kernel: Kernel) -> None:
+        """Only the whole model shows what is in the cache, and where a kernel's blocks find room when it starts."""
+        others = [None if task.kernel == kernel else self._trial(task.kernel) for task in self.rehearsal.tasks]
+
+        def seconds(choice: Choice) -> float:
+            own = self._trial(kernel, choice)
+            return self.stopwatch.seconds_in_place([trial or own for trial in others], self.rehearsal)
+
+        labels = self._within_reach[kernel][:_REHEARSED]
+        self._contest("in place", kernel, map(Choice, labels), seconds, _WORTH_A_CHANGE_IN_PLACE)
+        if self.gpu.has_dependent_launch:
+            starts = [Choice(self.winners[kernel].label, start) for start in ("spread", "late")]
+            self._contest("in place", kernel, starts, seconds, _WORTH_A_CHANGE_IN_PLACE)
+
+    def _contest(
+        self, turn: str, kernel: Kernel, rivals: Iterable[Choice], seconds: Callable[[Choice], float], margin: float
+    ) -> dict[Choice, float]:
+        """The times of the winner so far and of its rivals. One that takes under `margin` of its time replaces it."""
+        times: dict[Choice, float] = {}
+        for choice in (self.winners[kernel], *rivals):
+            if all(self._trial(kernel, choice).compiled.code != self._trial(kernel, x).compiled.code for x in times):
+                times[choice] = seconds(choice)
+                if times[choice] < margin * times[self.winners[kernel]]:
+                    self.winners[kernel] = choice
+        details = {"kernel": kernel, "times": times, "choice": self.winners[kernel]}
+        logger.debug("timed %s %s", self._trial(kernel).compiled.code.entry, turn, extra=details)
+        return times
+
+    def _trial(self, kernel: Kernel, choice: Choice | None = None) -> Trial:
+        choice = choice or self.winners[kernel]
+        if (kernel, choice) not in self._trials:
+            compiled = choice.applied(self.usable[kernel][choice.label], self.gpu)
+            self._trials[kernel, choice] = Trial(kernel, compiled, self.contents[kernel])
+        return self._trials[kernel, choice]
 
 
 def _neighbours(tasks: Sequence[Task]) -> dict[Kernel, tuple[tuple[Kernel, ...], tuple[Kernel, ...]]]:
@@ -150,33 +166,3 @@ def _neighbours(tasks: Sequence[Task]) -> dict[Kernel, tuple[tuple[Kernel, ...],
     for i, kernel in enumerate(kernels):
         counts[kernel][tuple(kernels[max(i - 2, 0) : i]), tuple(kernels[i + 1 : i + 2])] += 1
     return {kernel: count.most_common(1)[0][0] for kernel, count in counts.items()}
-
-
-def data_signature(task: Task, options: Options) -> str:
-    """Tells examples apart that call for different choices: positions that run smoothly, and scattered ones."""
-    return "".join(f" smooth{position}" for position, x in _contents(task, options).items() if _is_smooth(x))
-
-
-def _is_smooth(array: np.ndarray) -> bool:
-    """Coordinates may be interleaved, so an element's neighbour is one of the next few."""
-    if array.size < _SAMPLED:
-        return False
-    flat = array.reshape(-1)
-    at = np.linspace(0, flat.size - 4, _SAMPLED, dtype=np.int64)
-    with np.errstate(all="ignore"):
-        own, *near = (flat[at + lag].astype(np.float64) for lag in range(4))
-        return bool(min(np.median(abs(x - own)) for x in near) < np.median(abs(own - np.median(own))) / 4)
-
-
-def _contents(task: Task, options: Options) -> dict[int, np.ndarray]:
-    """The example inputs that a gather reads: how scattered its positions are decides what is fastest."""
-    sizes = (size for node in task.kernel.nodes for size in node.sizes)
-    if not is_indirect(*sizes):
-        return {}
-    found = {}
-    for position, buffer in enumerate(task.buffers):
-        if buffer.space is Space.INPUT and buffer.value is not None:
-            example = options.example(buffer.value.node["name"])
-            if example is not None and example.shape == tuple(map(sym.hint, buffer.value.shape)):
-                found[position] = np.ascontiguousarray(example.transpose(buffer.order), buffer.dtype.numpy)
-    return found
