@@ -153,6 +153,11 @@ def sampling(m):
 
 
 @program
+def sparse_sampling(m):
+    return [ops.grid_sample(m.input(F32, 1, 3, 200, 180), m.input(F32, 1, 75, 75, 2))]
+
+
+@program
 def sampling_halves(m):
     return [ops.grid_sample(m.input(F16, 1, 16, 9, 11), m.input(F16, 1, 33, 33, 2), padding="border")]
 

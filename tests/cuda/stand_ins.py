@@ -155,7 +155,7 @@ def namespace():
         "fused": from_numpy(lambda a, b, c: a.astype(float) * b + c),
         "quick_inverse": from_numpy(np.reciprocal),
         "from_neighbour": from_numpy(lambda x: x[np.arange(len(x)) ^ 1]),
-        **{f"{kind}_{count}": vector_load(count) for kind in ("load", "stream", "pass") for count in (1, 2, 4)},
+        **{f"{kind}_{count}": vector_load(count) for kind in ("load", "stream") for count in (1, 2, 4)},
         "TensorDescriptor": lambda *args: TensorDescriptor(*args[:4]),
         "gluon": space(
             jit=lambda f: (

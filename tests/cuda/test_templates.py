@@ -63,6 +63,7 @@ ONLY_AS_PICKED = (
     "turned",
     "padded_text",
     "equal_rows",
+    "sparse_sampling",
 )
 CASES = [(name, first) for name in PROGRAMS if name not in ONLY_AS_PICKED]
 CASES += [(name, METHODS[method]) for name in ("linear", "convolution") for method in ("split", "tma", "pointers")]
@@ -92,6 +93,7 @@ CASES += [
 CASES += [("normed_product", having("pieces=3"))]
 CASES += [("windowed", having("Flash")), ("long_attention", having("Pipelined(queries=64, keys=64"))]
 CASES += [("many_sorts", as_network), ("turned", exactly(128, 48, 64, 4, 3, tma=True))]
+CASES += [("stem", exactly(128, 48, 32, 4, 1)), ("sparse_sampling", having("once=True"))]
 CASES += [("equal_rows", several_rows)]
 CASES += [("residuals", exactly(64, 64, 64, 4, 3))]
 CASES += [(name, METHODS["last"]) for name in ("odd_convolutions", "rows")]
@@ -146,7 +148,7 @@ REVERSED = [
 @pytest.mark.parametrize(("name", "pick"), REVERSED)
 @pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_what_only_large_arrays_get(where, name, pick, monkeypatch):
-    monkeypatch.setattr(direction, "CACHED_BYTES", 0)
+    monkeypatch.setattr(direction, "_CACHED_BYTES", 0)
     monkeypatch.setattr(blocking, "_FEWEST_LANES", 0)
     kernels = lower(traced(name)[0], InterpretedBackend(pick=pick), Options()).plan.kernels
     assert {code.scalars[-1] for code in kernels} == {0, 1}

@@ -16,12 +16,12 @@ from truefuse.ir import Size, sym
 from truefuse.schedule.kernel import Kernel
 from truefuse.schedule.task import Buffer
 
-CACHED_BYTES = 24 << 20
+_CACHED_BYTES = 24 << 20
 
 
 def in_either_order(e: Emitter, kernel: Kernel, number: Term, count: Size) -> Term:
     """Which of the `count` parts of the work to do as the `number`-th."""
-    if sum(sym.hint(arg.size) * arg.dtype.itemsize for arg in kernel.args if not arg.constant) <= CACHED_BYTES:
+    if sum(sym.hint(arg.size) * arg.dtype.itemsize for arg in kernel.args if not arg.constant) <= _CACHED_BYTES:
         return number
     e.is_reversible = True
     return e.let(f"tl.where(backwards != 0, {e.size(count - 1)} - {number}, {number})", name="part")

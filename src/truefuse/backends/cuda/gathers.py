@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from truefuse.backends.cuda import scalars
 from truefuse.backends.cuda.blocking import Blocking, blockings, register_blocked
-from truefuse.backends.cuda.direction import CACHED_BYTES, own_part
+from truefuse.backends.cuda.direction import own_part
 from truefuse.backends.cuda.emitter import Emitter, Term, conjunction, flattened
 from truefuse.backends.cuda.gpu import Gpu
 from truefuse.backends.cuda.overlap import wait_for_inputs
@@ -25,8 +25,6 @@ from truefuse.schedule.kernel import Loops
 _WORD_BYTES, _VECTOR_BYTES = 4, 16
 _WARPS = 8
 _FEWEST_POINTS = 1 << 14
-_POLICIES = {"load": ("", False), "stream": (".L1::no_allocate", False), "pass": (".L1::no_allocate", True)}
-"""For each kind of load, its use of the L1 cache, and whether its lines leave the L2 cache first."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Gather:
     """Each thread takes one point, or a `block` of them, and reads adjacent elements as a vector.
 
     If `paired`, two threads first read one's two likely neighbours and then the other's, so each read touches one line.
-    With `once`, what is gathered is the first to leave the caches, which suits an array that is too large for them.
+    With `once`, what is gathered is not kept in the L1 cache, which suits a few points of a large array.
     """
 
     block: Blocking
@@ -60,8 +58,8 @@ def candidates(kernel: Loops) -> list[Gather]:
     if len(scattered) < 2 or any(sym.coefficient_of(x.offset, kernel.outer[-1]) == 1 for x in scattered):
         return []
     blocks = [block for block in blockings(kernel) if len(block) < 2]
-    is_large = max(sym.hint(x.arg.size) * x.arg.dtype.itemsize for x in scattered) > CACHED_BYTES
-    paired = (Gather(block, True, once) for once in (False, True)[: 1 + is_large] for block in blocks)
+    is_sparse = max(sym.hint(x.arg.size) for x in scattered) > sym.hint(kernel.points) * len(scattered)
+    paired = (Gather(block, True, once) for once in [True] * is_sparse + [False] for block in blocks)
     return [*paired, Gather(blocks[0], paired=False)]
 
 
@@ -122,8 +120,9 @@ class _Bundler(Emitter):
     def _read(self, bundle: _Bundle, at: Term) -> list[str]:
         count = power_of_two(bundle.used_words)
         # What is read once would only push gathered lines out of the L1 cache.
-        kind = "stream" if not is_indirect(bundle.start) else "pass" if self.once else "load"
-        self.functions.append(_vector_load(name := f"{kind}_{count}", count, *_POLICIES[kind]))
+        is_kept = is_indirect(bundle.start) and not self.once
+        name, policy = (f"load_{count}", "") if is_kept else (f"stream_{count}", ".L1::no_allocate")
+        self.functions.append(_vector_load(name, count, policy))
         words = self.let(f"{name}(arg{bundle.arg.position} + {at}, {at})", name="words")
         return [f"{words}[{i}]" for i in range(bundle.used_words)]
 
@@ -169,15 +168,11 @@ def _pairs(bundles: list[_Bundle]) -> Iterator[tuple[_Bundle, _Bundle]]:
                 yield from ((left, right), (right, left))
 
 
-def _vector_load(name: str, count: int, policy: str, leaves_first: bool) -> str:
+def _vector_load(name: str, count: int, policy: str) -> str:
     """A device function that gives a tuple of words, which are zero where `at` is negative."""
     words = [f"${i}" for i in range(count)]
     zeros, vector = " ".join(f"mov.b32 {word}, 0;" for word in words), f".v{count}" * (count > 1)
-    operands = f"{{{', '.join(words)}}}, [${count}]"
-    load = f"@live ld.global{policy}{vector}.b32 {operands};"
-    if leaves_first:
-        load = ".reg .b64 brief; createpolicy.fractional.L2::evict_first.b64 brief, 1.0; "
-        load += f"@live ld.global{policy}.L2::cache_hint{vector}.b32 {operands}, brief;"
+    load = f"@live ld.global{policy}{vector}.b32 {{{', '.join(words)}}}, [${count}];"
     constraints, dtypes = "=r," * count + "l,r", "tl.int32, " * count
     return (
         f"def {name}(pointer, at):\n"

@@ -18,6 +18,7 @@ from truefuse.schedule.kernel import Contraction, extent
 from truefuse.schedule.parts import NARROWEST
 
 _MOST_RANKED = 32
+_SHORT_SUM, _LINE_BYTES = 256, 128
 
 
 def suits_tensor_cores(kernel: Contraction) -> bool:
@@ -37,7 +38,23 @@ def candidates(kernel: Contraction, gpu: Gpu, tf32: bool) -> list[Tiles]:
             same_shape = (other.m, other.n) == (best.m, best.n)
             same_method = _method(other) == _method(best)
             pending[other] *= 1 + 0.04 * same_shape + 0.04 * same_method + 0.2 * (same_shape and same_method)
-    return ranked
+    return list(dict.fromkeys([*ranked[:1], *_unpipelined(kernel, gpu, tf32), *ranked[1:]]))
+
+
+def _unpipelined(kernel: Contraction, gpu: Gpu, tf32: bool) -> list[Tiles]:
+    """For a short sum over rows that are no whole cache lines, many small blocks hide latency better than stages do."""
+    n, k, width = sym.hint(extent(kernel.n)), sym.hint(extent(kernel.k)), kernel.dtype.itemsize
+    is_ragged = sym.hint(kernel.k[-1].extent) * width % _LINE_BYTES != 0
+    if k > _SHORT_SUM or not is_ragged or kernel.part or (kernel.dtype is DType.F32 and not tf32):
+        return []
+    # Each tile of columns fetches the rows again, which costs about as much as 24 more columns.
+    columns = min((32, 48, 64, 96, 128), key=lambda side: math.ceil(n / side) * (side + 24))
+    depth = max(power_of_two(k), 16)
+    low = Tiles(64, columns, min(depth, _LINE_BYTES // width), 4, 1, tf32)
+    tall = Tiles(128, min(columns, 64), min(depth, _LINE_BYTES // 2 // width), 4, 1, tf32)
+    if sym.hint(low.tile_count(kernel)) < 2 * gpu.processors or sym.hint(extent(kernel.m)) < low.m:
+        return []
+    return [low, tall] if k <= low.k else [tall, low]
 
 
 def _method(t: Tiles) -> tuple[object, ...]:
@@ -48,10 +65,6 @@ def _feasible(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
     is_exact = kernel.dtype is DType.F32 and not tf32
     for plain in _shapes(kernel, gpu, tf32):
         described = with_tma(kernel, plain) if gpu.has_tma and not is_exact and plain.m >= 64 else None
-        if plain.m > max(power_of_two(sym.hint(extent(kernel.m))), 16):
-            # The copy engine fills the spare rows for nothing.
-            yield from _specialised(kernel, gpu, described, [1]) if described else ()
-            continue
         steps, area = math.ceil(sym.hint(extent(kernel.k)) / plain.k), plain.m * plain.n
         for tiles in (plain, described) if described else (plain,):
             yield tiles
@@ -72,7 +85,6 @@ def _feasible(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
 def _shapes(kernel: Contraction, gpu: Gpu, tf32: bool) -> Iterator[Tiles]:
     m, n, k = (max(sym.hint(extent(group)), 1) for group in (kernel.m, kernel.n, kernel.k))
     n, narrowest = n * parts_held(kernel), NARROWEST * parts_held(kernel)
-    m = max(m, 64) if gpu.is_hopper else m
     width, is_exact = kernel.dtype.itemsize, kernel.dtype is DType.F32 and not tf32
     heights = (16, 32, 64) if is_exact else (16, 32, 64, 128, 256)
     widths = heights if is_exact else (*heights, 48, 96, 192)
