@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truefuse.ir import sym
+from truefuse.ir import Size, sym
 from truefuse.schedule.memory import plan_memory
 from truefuse.schedule.ordering import Access
 from truefuse.schedule.task import Buffer, Task
@@ -31,7 +31,7 @@ class Rehearsal:
         steps = zip(tasks[:_MOST_TASKS], traffic, flops)
         tasks = [task for task, moved, done in steps if moved <= _MOST_TRAFFIC and done <= _MOST_FLOPS]
         memory = plan_memory([Access(task.buffers, task.written) for task in tasks], concurrent=False)
-        starts = [0, *itertools.accumulate(map(sym.hint, memory.slots))]
+        starts = [0, *itertools.accumulate(map(_aligned, memory.slots))]
         offsets, size = {buffer: starts[slot] for buffer, slot in memory.slot_of.items()}, starts[-1]
         for buffer in (buffer for task in tasks for buffer in task.buffers if buffer not in offsets):
             offsets[buffer], size = size, size + _room(buffer)
@@ -39,4 +39,8 @@ class Rehearsal:
 
 
 def _room(buffer: Buffer) -> int:
-    return (sym.hint(buffer.size) * buffer.dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
+    return _aligned(buffer.size * buffer.dtype.itemsize)
+
+
+def _aligned(size: Size) -> int:
+    return -(-max(sym.hint(size), 1) // _ALIGNMENT) * _ALIGNMENT
