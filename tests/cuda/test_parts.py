@@ -9,6 +9,7 @@ from tests.cuda.programs import F16, F32, Maker, assert_runs_right, cells, gated
 from truefuse import ops
 from truefuse.backends.base import Options
 from truefuse.build.lower import lower
+from truefuse.engine.plan import Loop
 from truefuse.ir import Tracer, sym
 
 
@@ -36,6 +37,17 @@ def test_twin_convolutions_are_one_kernel():
 @pytest.mark.parametrize("last_state", [1, 4])
 def test_a_recurrent_step_is_one_kernel(last_state):
     assert kinds(lambda m: [cells(m)[last_state]]) == ["matmul"] * 3
+
+
+def test_a_loop_counts_inside_the_kernel_of_its_step():
+    def build(m):
+        weights = ops.CellWeights(m.weight(F32, 64, 8), m.weight(F32, 64, 16))
+        return list(ops.lstm(m.input(F32, 34, 3, 8), m.input(F32, 3, 16), m.input(F32, 3, 16), weights))
+
+    graph, maker = traced(build)
+    (loop,) = (x for x in lower(graph, InterpretedBackend(), Options()).plan.program.steps if isinstance(x, Loop))
+    assert [len(segment.launches) for segment in loop.body.segments()] == [1]
+    assert_runs_right(graph, maker, InterpretedBackend(), InterpretedRuntime)
 
 
 def test_heads_that_are_normed_share_their_projection():

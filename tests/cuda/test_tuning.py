@@ -1,5 +1,8 @@
 """The timing cache, and what tuning promises."""
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -8,8 +11,11 @@ from truefuse import UnsupportedError
 from truefuse.backends.base import Options
 from truefuse.backends.cuda import CudaBackend, examples, tuner
 from truefuse.backends.cuda.choices import Choices
+from truefuse.backends.cuda.rehearsal import Rehearsal
 from truefuse.build.lower import lower, pack_weights
 from truefuse.engine import Engine
+from truefuse.engine.cuda.launch import in_a_row, links
+from truefuse.ir import sym
 from truefuse.schedule.scheduler import schedule
 
 
@@ -37,6 +43,27 @@ def test_a_smooth_grid_is_tuned_apart_from_scattered_ones():
     grids = [random.uniform(-1, 1, shape), random.standard_normal(shape), smooth, smooth * 0.7 + 0.1]
     a, b, c, d = (examples.signature(examples.contents(task, Options(example={"x2": grid}.get))) for grid in grids)
     assert a == b != c == d
+
+
+def test_a_rehearsal_gives_aligned_places_and_feeds_each_kernel_from_the_last():
+    rehearsal = Rehearsal.of(schedule(traced("odd_convolutions")[0], []))
+    places = {}
+    for task, offsets in zip(rehearsal.tasks, rehearsal.offsets, strict=True):
+        assert [places.setdefault(buffer, at) for buffer, at in zip(task.buffers, offsets)] == offsets
+        spans = sorted((places[x], places[x] + sym.hint(x.size) * x.dtype.itemsize) for x in task.buffers)
+        assert all(start % 256 == 0 for start, _ in spans) and spans[-1][1] <= rehearsal.size
+        assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans))
+    assert len(rehearsal.tasks) > 3
+
+
+def test_the_launch_after_a_first_one_starts_early_if_any_does():
+    def linked(kinds, after):
+        launchers = [SimpleNamespace(is_empty=x == "-", code=SimpleNamespace(overlaps=x == "e")) for x in kinds]
+        return links(launchers, after)
+
+    assert linked("-llle", in_a_row(5)) == {1: ([], False), 2: ([1], True), 3: ([2], False), 4: ([3], True)}
+    assert linked("eeell", [[], [0], [], [1, 2], [1]])[3] == ([1, 2], True)
+    assert linked("lll", in_a_row(3)) == {0: ([], False), 1: ([0], False), 2: ([1], False)}
 
 
 def test_an_old_architecture_is_refused_by_name():

@@ -205,6 +205,12 @@ class _Walk:
         memory = self.runtime.allocate(max(dense.nbytes, 1), self.stream)
         return _Register(memory, memory.pointer, dense.shape)
 
+    def scratches(self, denses: Sequence[Dense]) -> list[_Register]:
+        """In one allocation, which on a GPU costs the host more than several kernels do."""
+        starts = [0, *itertools.accumulate((dense.nbytes // ALIGNMENT + 1) * ALIGNMENT for dense in denses)]
+        memory = self.runtime.allocate(starts[-1], self.stream)
+        return [_Register(memory, memory.pointer + start, dense.shape) for start, dense in zip(starts, denses)]
+
     def _read(self, scalar: _Register, dtype: str = "uint8") -> int:
         data = self.runtime.download(scalar.pointer, 8 if dtype == "int64" else 1, self.stream)
         # What a kernel computed after a failed check must not steer the host.
@@ -280,7 +286,7 @@ class _Stride:
         outputs, kept = [Dense.at(spec, self.symbols) for spec in loop.body.outputs], 1 + loop.carried
         self.rows = outputs[kept:]
         self._bound: dict[int, BoundSegment] = {}
-        self._turns = itertools.cycle([[walk.scratch(dense) for dense in outputs[:kept]] for _ in range(2)])
+        self._turns = itertools.cycle([walk.scratches(outputs[:kept]) for _ in range(2)])
 
     def take(self, trips: int, inputs: Sequence[_Register], rows: Sequence[int]) -> list[_Register]:
         """Gives the bool and the carried values. `rows` has the addresses for each trip's rows in turn."""

@@ -25,7 +25,7 @@ _FINALISTS, _REHEARSED = 4, 8
 _WITHIN_REACH = 1.25
 _WORTH_A_CHANGE, _WORTH_A_CHANGE_IN_PLACE = 0.995, 0.997
 _FEWEST_RUNS = 3
-"""What a rarer kernel gains is lost in the noise of timing the whole model."""
+"""What a rarer kernel gains is lost in the noise of timing the whole model, unless that has no more launches."""
 _LEAST_REHEARSED_EFFORT = 3
 _RESERVED_SHARED_BYTES = 1024
 
@@ -79,7 +79,8 @@ def tune(
             turns += [(tuner.between_neighbours, kernel) for kernel in open_kernels]
         if options.effort >= _LEAST_REHEARSED_EFFORT:
             runs = Counter(task.kernel for task in tuner.rehearsal.tasks)
-            turns += [(tuner.in_place, kernel) for kernel in open_kernels if runs[kernel] >= _FEWEST_RUNS]
+            fewest = 1 if len(tasks) <= _FEWEST_RUNS else _FEWEST_RUNS
+            turns += [(tuner.in_place, kernel) for kernel in open_kernels if runs[kernel] >= fewest]
         for done, (turn, kernel) in enumerate(turns, 1):
             turn(kernel)
             options.progress("timing", done, len(turns))

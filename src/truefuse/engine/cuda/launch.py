@@ -76,7 +76,7 @@ class Launcher:
         config.gridDimX, config.gridDimY, config.gridDimZ = self.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
         config.sharedMemBytes, config.hStream = code.shared_bytes, cu.CUstream(stream)
-        if overlap and code.overlaps:
+        if overlap:
             attribute = cu.CUlaunchAttribute()
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
@@ -91,14 +91,11 @@ class CudaGraph:
         graph = ok(cu.cuGraphCreate(0))
         device.release_with(self, cu.cuGraphDestroy, graph)
         self.nodes: dict[int, Any] = {}
-        stand_ins: list[set[int]] = []
         edges = []
-        for position, (launcher, pointers, after) in enumerate(launches):
-            earlier = {node for i in after for node in stand_ins[i]}
-            stand_ins.append(earlier if launcher.is_empty else {position})
-            if not launcher.is_empty:
-                self.nodes[position] = ok(cu.cuGraphAddKernelNode(graph, None, 0, launcher.point_at(pointers).node))
-                edges += [(self.nodes[i], self.nodes[position], _edge(launcher)) for i in sorted(earlier)]
+        for position, (earlier, overlaps) in links([x for x, _, _ in launches], [x for _, _, x in launches]).items():
+            launcher, pointers, _ = launches[position]
+            self.nodes[position] = ok(cu.cuGraphAddKernelNode(graph, None, 0, launcher.point_at(pointers).node))
+            edges += [(self.nodes[i], self.nodes[position], _edge(overlaps)) for i in earlier]
         if edges:
             add = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
             ok(add(graph, *(list(column) for column in zip(*edges)), len(edges)))
@@ -132,12 +129,35 @@ class CudaGraph:
 
 def chain(device: Device, steps: Sequence[tuple[Launcher, Sequence[int]]]) -> CudaGraph:
     """A graph in which each launch follows the one before."""
-    return CudaGraph(device, [(launcher, pointers, [i - 1][:i]) for i, (launcher, pointers) in enumerate(steps)])
+    return CudaGraph(device, [(*step, after) for step, after in zip(steps, in_a_row(len(steps)))])
 
 
-def _edge(to: Launcher) -> Any:
+def links(launchers: Sequence[Launcher], after: Sequence[Sequence[int]]) -> dict[int, tuple[list[int], bool]]:
+    """For each launch that has blocks, the ones that it follows, and whether it may start before they end.
+
+    One that follows a first launch always may, if any does: else the graph takes a microsecond longer for each node.
+    That is safe, because where one kernel of a plan waits for its inputs by itself, all of them do.
+    """
+    found: dict[int, tuple[list[int], bool]] = {}
+    stand_ins: list[set[int]] = []
+    can_overlap = any(launcher.code.overlaps for launcher in launchers)
+    for position, (launcher, own) in enumerate(zip(launchers, after)):
+        earlier = {node for i in own for node in stand_ins[i]}
+        stand_ins.append(earlier if launcher.is_empty else {position})
+        if not launcher.is_empty:
+            is_second = any(not found[i][0] for i in earlier)
+            found[position] = sorted(earlier), launcher.code.overlaps or (can_overlap and is_second)
+    return found
+
+
+def in_a_row(count: int) -> list[list[int]]:
+    """What each launch follows if they run one after another."""
+    return [[i - 1][:i] for i in range(count)]
+
+
+def _edge(overlaps: bool) -> Any:
     edge = cu.CUgraphEdgeData()
-    if to.code.overlaps:
+    if overlaps:
         edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
         edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     return edge

@@ -13,7 +13,7 @@ import numpy as np
 
 from truefuse.engine.cuda import driver
 from truefuse.engine.cuda.driver import Block, cu, ok
-from truefuse.engine.cuda.launch import CudaGraph, Function, Launcher, chain
+from truefuse.engine.cuda.launch import CudaGraph, Function, Launcher, chain, in_a_row, links
 from truefuse.engine.plan import Plan, Segment, Space
 from truefuse.errors import EngineFileError
 from truefuse.ir import Var, sym
@@ -186,10 +186,10 @@ class BoundSegment:
         return seconds
 
     def _launch_each(self, pointers: tuple[int, ...], stream: int) -> None:
-        arena, started = self.runtime.captured_arena(stream, self.slots[-1], self.zeroed[-1]), False
-        for position, launcher in enumerate(self.launchers):
-            launcher.point_at(self._addresses(position, pointers, arena)).launch(stream, overlap=started)
-            started = started or not launcher.is_empty
+        arena = self.runtime.captured_arena(stream, self.slots[-1], self.zeroed[-1])
+        for position, (earlier, overlaps) in links(self.launchers, in_a_row(len(self.launchers))).items():
+            launcher = self.launchers[position].point_at(self._addresses(position, pointers, arena))
+            launcher.launch(stream, overlap=overlaps and bool(earlier))
 
     def _graph_for(self, pointers: tuple[int, ...], arena: _Arena) -> CudaGraph:
         if arena.serial not in self._graphs and len(self._graphs) == _MOST_STREAMS:
