@@ -42,7 +42,7 @@ def test_a_recurrent_step_is_one_kernel(last_state):
 def test_a_loop_counts_inside_the_kernel_of_its_step():
     def build(m):
         weights = ops.CellWeights(m.weight(F32, 64, 8), m.weight(F32, 64, 16))
-        return list(ops.lstm(m.input(F32, 34, 3, 8), m.input(F32, 3, 16), m.input(F32, 3, 16), weights))
+        return list(ops.lstm(m.input(F32, 34, 3, 8), m.input(F32, 3, 16), m.input(F32, 3, 16), weights))[1:]
 
     graph, maker = traced(build)
     (loop,) = (x for x in lower(graph, InterpretedBackend(), Options()).plan.program.steps if isinstance(x, Loop))
