@@ -24,7 +24,6 @@ from truefuse.backends.base import Options
 from truefuse.build.lower import lower, pack_weights
 from truefuse.dynamo.boundary import EngineCall, InterpreterCall
 from truefuse.engine import Engine
-from truefuse.engine.executor import Executor
 from truefuse.engine.isa import ISAS, host_features
 from truefuse.engine.plan import Target
 from truefuse.frontends.aten import Imported, ImportOptions, Weight, import_graph
@@ -184,13 +183,13 @@ def _build(imported: Imported, device: str, variant: int) -> Callable[..., list[
         return found[0] if variant % 2 == 0 else random.Random(variant).choice(found)
 
     if device == "triton":
-        from tests.cuda.interpreted import InterpretedBackend, InterpretedRuntime
+        from tests.cuda.interpreted import InterpretedBackend, executor
 
         lowered = lower(imported.graph, InterpretedBackend(("sm_90", "sm_90", "sm_89")[variant % 5 % 3], pick), options)
         weights = pack_weights(lowered.folding, imported.parameters)
         # Its memory is the host's.
         engine = Engine(dataclasses.replace(lowered.plan, target=Target("cpu", "interpreter")), weights)
-        engine.executor = Executor(engine.plan, InterpretedRuntime(lowered, weights))
+        engine.executor = executor(engine.plan, lowered, weights)
         return EngineCall(imported.boundary, engine)
     if device == "cuda":
         from truefuse.backends.cuda import backend

@@ -20,6 +20,7 @@ import numpy as np
 from truefuse.backends.cuda import CudaBackend
 from truefuse.backends.cuda.backend import candidates
 from truefuse.backends.cuda.compiler import Compiled
+from truefuse.engine.executor import Executor
 from truefuse.engine.plan import KernelCode, Space
 from truefuse.ir import sym
 
@@ -44,6 +45,15 @@ class InterpretedBackend(CudaBackend):
 def _uncompiled(x):
     code = KernelCode(x.entry, 0, x.source, x.scalars, (x.blocks,), maps=x.maps)
     return Compiled(x, code, b"", x.before and _uncompiled(x.before))
+
+
+def executor(plan, lowered, weights):
+    """The margins need each array's whole length, which can depend on more sizes than its kernels do."""
+    made = Executor(plan, InterpretedRuntime(lowered, weights))
+    for segment, buffers in lowered.buffers.items():
+        sizes = [x.size for own in buffers for x in own]
+        made._device.needs[segment] = tuple({*made._device.needs[segment], *sym.symbols(*sizes)})
+    return made
 
 
 class InterpretedRuntime:

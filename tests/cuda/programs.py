@@ -176,7 +176,8 @@ def strided(m):
 
 @program
 def activations(m):
-    x = m.given(np.concatenate([np.linspace(-12, 12, 251), [-200, 200, 0, np.inf, np.nan]]).astype(np.float32))
+    special = [-200, 200, 0, 3e38, np.inf, -np.inf, np.nan]
+    x = m.given(np.concatenate([np.linspace(-12, 12, 249), special]).astype(np.float32))
     return [ops.gelu(x), ops.gelu(x, "tanh"), ops.silu(x), ops.sigmoid(x), ops.tanh(x), ops.tanh(x * 1e-4) * 1e4]
 
 

@@ -39,7 +39,14 @@ def reduce(self, operands, original=interpreter.ReduceOps.apply_impl):
     return self.min_max(operands[0], quick) if quick else original(self, operands)
 
 
+def binary_op(self, a, b, op, original=interpreter.InterpreterBuilder.binary_op):
+    """The interpreter gives a comparison its operands' type, and so makes floats of it when it spreads a scalar."""
+    result = original(self, a, b, op)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 interpreter._patch_lang_tensor = patch_tensor
+interpreter.InterpreterBuilder.binary_op = binary_op
 interpreter.ReduceOps.apply_impl = reduce
 
 

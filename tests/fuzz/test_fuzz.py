@@ -23,12 +23,32 @@ CASES = {
         q = (x @ u).t() + 1  # rounds
         return p, q
     """,
+    "a comparison of scalars meets a tile": """
+        x = given((6, 6), "float32")
+        y = given((6, 1), "float32")
+        a = x.copy_(y)
+        b = a + 1
+        c = b.argmax(0, keepdim=False)
+        return c
+    """,
+    "a kernel needs fewer sizes than its input has": """
+        n = sizes(13, 4, 8)
+        m = sizes(19, 2, 35)
+        x = given((m, n, 5), "float16")
+        y = x[x.flatten()[: x.shape[0]] > 0].sum(0)  # rounds
+        return y
+    """,
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_reduced_case(name, device):
     checking.check(Program.parse(CASES[name]), device)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reduced_case_in_the_triton_interpreter(name):
+    checking.check(Program.parse(CASES[name]), "triton")
 
 
 def assert_all_pass(device, seeds):

@@ -45,7 +45,8 @@ def gelu(x):
     t = tl.minimum(tl.abs(x), 8.5)
     p = ((8.85568468e-06 * t - 5.76730454e-05) * t - 4.07060025e-04) * t + 7.36325095e-03
     tail = quick_exp2((((p * t - 5.26667018e-02) * t - 4.59164291e-01) * t - 1.15110882e+00) * t - 1.0)
-    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - t * tail
+    # Unlike a maximum with zero, this sum makes minus infinity a NaN, as eager does.
+    return (0.5 * x + 0.5 * tl.abs(x)) - t * tail
 
 def tanh(x):
     # Unlike libdevice's it has no branch, so a thread's elements overlap. The polynomial is good to 5e-9.
