@@ -319,6 +319,29 @@ def convolve(d: Draft) -> None:
 
 
 @step(3)
+def gate(d: Draft) -> None:
+    """Equal parts of one layer, or layers of one shape, which later lines may use apart as well."""
+    x, count, width = d.floating(1), d.one_of(2, 2, 3, 4), d.one_of(8, 8, 16, 24, 40)
+    space = x.ndim - 2 if 3 <= x.ndim <= 4 and d.chance(0.4) else 0
+    axis, taps = 1 if space else -1, d.one_of(1, 3)
+
+    def layer(columns: int) -> Var:
+        weight = d.new([columns, _static(d, x, axis), *[taps] * space], x.dtype, weight=True)
+        operands = f"{x}, {weight}, {d.new([columns], x.dtype) if d.chance(0.5) else None}"
+        return d.add(f"F.conv{space}d({operands}, padding={taps // 2})" if space else f"F.linear({operands})", True)
+
+    if d.chance(0.4):
+        parts = [layer(width) for _ in range(count)]
+    else:
+        whole = layer(count * width)
+        whole = d.add(f"{whole} + {d.like(whole, x.dtype)}", True) if d.chance(0.3) else whole
+        parts = [d.add(f"{whole}.chunk({count}, {axis})[{i}]") for i in range(count)]
+    result, *others = d.rng.sample(parts, count)
+    for other in others:
+        result = d.add(d.one_of("F.silu({}) * {}", "{}.sigmoid() * {}", "{}.relu() - {}").format(other, result), True)
+
+
+@step(3)
 def resample(d: Draft) -> None:
     x = d.floating(4, 4)
     window = f"{d.one_of(2, 3)}, {d.one_of(1, 2)}, {d.one_of(0, 1)}, ceil_mode={d.chance(0.3)}"

@@ -45,7 +45,13 @@ def binary_op(self, a, b, op, original=interpreter.InterpreterBuilder.binary_op)
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
+def broadcast(self, x, shape):
+    """The interpreter's atomics would read a broadcast view as if it were dense."""
+    return interpreter.TensorHandle(np.broadcast_to(x.data, shape).copy(), x.dtype.scalar)
+
+
 interpreter._patch_lang_tensor = patch_tensor
+interpreter.InterpreterBuilder.create_broadcast = broadcast
 interpreter.InterpreterBuilder.binary_op = binary_op
 interpreter.ReduceOps.apply_impl = reduce
 

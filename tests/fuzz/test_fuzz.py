@@ -38,6 +38,13 @@ CASES = {
         y = x[x.flatten()[: x.shape[0]] > 0].sum(0)  # rounds
         return y
     """,
+    "one index masks a row of atomics": """
+        x = given((2, 7, 32, 2), "float32")
+        u = given((2, 8, 32, 2), "float32")
+        i = given((8,), "int64", below=7)
+        y = x.index_add(1, i, u)  # rounds
+        return y
+    """,
 }
 
 
