@@ -1,6 +1,5 @@
 """Each way to run a workload. A peer takes the workload and its task, and gives a `Runner`."""
 
-import contextlib
 import fcntl
 import functools
 import sys
@@ -43,8 +42,6 @@ def inductor(workload, task, **options):
 
     def compiled():
         call = functools.partial(torch.compile(model, options=options, dynamic=False), *inputs)
-        if options.get("max_autotune") and task.device == "cuda":
-            _queue_every_template(call)
         with _tuning_in_turn():
             call()
         return call
@@ -66,25 +63,6 @@ def inductor(workload, task, **options):
         return call()
 
     return Runner(step, {"options": options})
-
-
-def _queue_every_template(call):
-    """Inductor waits for one convolution's candidates before it compiles the next one's, which leaves most cores idle.
-
-    This pass times nothing and stops before any code is generated, with all the candidates on their way to its cache.
-    """
-    from torch._inductor.async_compile import AsyncCompile
-    from torch._inductor.graph import GraphLowering
-    from torch._inductor.select_algorithm import AlgorithmSelectorCache
-
-    AsyncCompile.wait_pool_ready()
-    with (
-        mock.patch.object(AlgorithmSelectorCache, "do_autotuning", return_value={}),
-        mock.patch.object(GraphLowering, "compile_to_module", side_effect=InterruptedError),
-        contextlib.suppress(torch._dynamo.exc.BackendCompilerFailed),
-    ):
-        call()
-    torch._dynamo.reset()
 
 
 def _tuning_in_turn():
