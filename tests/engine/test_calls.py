@@ -199,6 +199,14 @@ def test_profile_names_sources_and_counts_work(device, tmp_path):
     assert Limits(flops=10, bytes=2).floor(flops=30, traffic=8) == 4
 
 
+@pytest.mark.parametrize(("count", "rows_read"), [(5, 5), (300, 100)])
+def test_profile_counts_only_the_rows_that_a_gather_can_reach(device, count, rows_read):
+    ids = (DType.I64, (sym.symbol("count", 1, 400, 5),))
+    graph = trace(lambda table, ids: {"rows": ops.take(table, ids)}, table=(DType.F32, (100, 16)), ids=ids)
+    profile = build(graph, device).profile({"table": np.ones((100, 16), np.float32), "ids": np.zeros(count, np.int64)})
+    assert max(row.bytes for row in profile.kernels) == (rows_read + count) * 16 * 4 + count * 8
+
+
 def test_profile_adds_up_the_trips_of_a_loop():
     profile = collector().profile({"x": np.ones(4, np.float32), "trips": np.int64(5)}, repeats=2)
     assert {row.runs for row in profile.kernels} == {1, 5}

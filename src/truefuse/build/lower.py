@@ -13,7 +13,7 @@ from truefuse import ops
 from truefuse.backends.base import Backend, Call, Options
 from truefuse.engine import plan as p
 from truefuse.engine.cpu import CACHE_LINE
-from truefuse.ir import Graph, Node, Op, Value, interpret, sym, validate
+from truefuse.ir import Graph, Node, Op, Size, Value, interpret, sym, validate
 from truefuse.ir.interpreter import failure_message
 from truefuse.passes.counting import trip_count
 from truefuse.passes.pipeline import optimize
@@ -165,7 +165,7 @@ class _Builder:
                 after,
                 task.sources,
                 task.kernel.flops // len(self.calls[task]),
-                sym.total(buffer.size * buffer.dtype.itemsize for buffer in call.buffers if buffer.value is not None),
+                _traffic(task, call.buffers),
                 task.starts_a_scatter and uses[call.buffers[0]] == 1,
             )
             for (task, call), after in zip(calls, memory.after)
@@ -175,6 +175,12 @@ class _Builder:
         self.buffers[segment] = tuple(call.buffers for _, call in calls)
         self.written[segment] = tuple(call.written for _, call in calls)
         return segment
+
+
+def _traffic(task: Task, buffers: Sequence[Buffer]) -> Size:
+    """The bytes that a launch moves. A back end's scratch space does not count, and what it packed counts in full."""
+    touched = dict(zip(task.buffers, task.kernel.touched))
+    return sym.total(touched.get(x, x.size) * x.dtype.itemsize for x in buffers if x.value is not None)
 
 
 def _host_step(node: Node, reads: tuple[int, ...], programs: Sequence[p.Program]) -> p.Step:

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Arg, Fold, Result, Rewriter, Scalar
+from truefuse.schedule.body import Arg, Fold, Load, Result, Rewriter, Scalar
 
 Vars = tuple[Var, ...]
 
@@ -96,6 +96,15 @@ class Kernel:
         sizes += [extent(node.over) for node in self.nodes if isinstance(node, Fold)]
         sizes += [operand for size in sizes for atom in sym.atoms(size) for operand in atom.operands]
         return any(_magnitude(size) >= 2**31 - 2**20 for size in sizes)
+
+    @cached_property
+    def touched(self) -> tuple[Size, ...]:
+        """At most how many elements of each argument are read or written, which for a gather can be a small share."""
+        counts: dict[Arg, list[Size]] = {arg: [] for arg in self.args}
+        accesses: list[Store | Load] = [*self.stores, *(x for x in self.nodes if isinstance(x, Load))]
+        for access in accesses:
+            counts[access.arg].append(extent(var for var in sym.variables(access.offset) if not var.is_symbol))
+        return tuple(sym.minimum(arg.size, sym.total(own)) for arg, own in counts.items())
 
     @property
     def points(self) -> Size:
