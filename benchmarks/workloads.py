@@ -58,7 +58,7 @@ def _from_zoo(name, device):
     # Importing transformers takes seconds, which the other workloads need not pay.
     from benchmarks import others, zoo
 
-    dtype = torch.float16 if device == "cuda" and name not in zoo.FLOAT32_ON_GPU else torch.float32
+    dtype = zoo.gpu_dtype(name) if device == "cuda" else torch.float32
     model, inputs = (others if name in others.WORKLOADS else zoo).load(name)
     return Workload(model, inputs, dtype, ranked=name.startswith("rtdetr"), host_constants=name.startswith("raft"))
 

@@ -104,6 +104,10 @@ def calibrate(model, inputs):
     return model.eval()
 
 
+def gpu_dtype(name):
+    return torch.float32 if name in FLOAT32_ON_GPU else torch.float16
+
+
 def load(name):
     torch.manual_seed(0)
     model, inputs = WORKLOADS[name]()

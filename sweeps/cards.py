@@ -6,6 +6,7 @@ A build fails if some kernel has no candidate that fits the card. Candidates tha
 """
 
 import argparse
+import functools
 import sys
 import warnings
 
@@ -29,14 +30,14 @@ class Surveyor(CudaBackend):
 
     def choose(self, tasks, users, options):
         found = [x for kernel in users for x in backend.candidates(kernel, self.gpu, options.tf32)[: self.depth]]
-        results = compile_all([x.rendered for x in found], self.gpu, lambda done, total: None)
+        results = compile_all([x.rendered for x in found], self.gpu, functools.partial(options.progress, "compiling"))
         self.tried += len(found)
         self.refusals += [f"{x.label}: {result}" for x, result in zip(found, results) if isinstance(result, str)]
         return super().choose(tasks, users, options)
 
 
 def graph_of(name):
-    workload = workloads.load(name, "cpu").to(dtype=torch.float32 if name in zoo.FLOAT32_ON_GPU else torch.float16)
+    workload = workloads.load(name, "cpu").to(dtype=zoo.gpu_dtype(name))
     with torch.no_grad():
         return import_program(torch.export.export(workload.model, workload.inputs)).graph
 
