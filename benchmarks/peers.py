@@ -62,7 +62,8 @@ def inductor(workload, task, **options):
         torch.compiler.cudagraph_mark_step_begin()
         return call()
 
-    return Runner(step, {"options": options})
+    # This mode records its graphs in the second call.
+    return Runner(step, {"options": options, "captured_bytes": _with_memory(workload, step)[1]})
 
 
 def _tuning_in_turn():
@@ -188,11 +189,8 @@ class CaptureError(RuntimeError):
 
 
 def _in_a_graph(call, workload, facts):
-    """Its memory is the weights once and the most that the capture allocates, with the libraries' workspaces."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    replay = _captured(call)
-    captured = weight_bytes(workload.model) + torch.cuda.max_memory_allocated() - before
+    """What the capture allocates includes the libraries' workspaces."""
+    replay, captured = _with_memory(workload, functools.partial(_captured, call))
     return Runner(replay, {**facts, "captured_bytes": captured})
 
 
@@ -218,14 +216,17 @@ def _captured(call):
 
 
 def _device_memory(workload, call):
-    """The weights once, plus the most that one warm call has allocated at a time."""
+    """That of a warm call."""
     call()
-    if not workload.inputs[0].is_cuda:
-        return {}
+    return {"memory_bytes": _with_memory(workload, call)[1]} if workload.inputs[0].is_cuda else {}
+
+
+def _with_memory(workload, call):
+    """What `call` gives, and its bytes: the weights once, plus the most that it has allocated at a time."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    call()
-    return {"memory_bytes": weight_bytes(workload.model) + torch.cuda.max_memory_allocated() - before}
+    result = call()
+    return result, weight_bytes(workload.model) + torch.cuda.max_memory_allocated() - before
 
 
 def _facts(report):
