@@ -32,7 +32,11 @@ def eager_graph(workload, task):
 
 def inductor(workload, task, **options):
     import torch._inductor.config
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
+    # Inductor's compile workers use torch's own ptxas, whose version is in Triton's cache key. With another one here,
+    # the tuner would miss all that they compiled, and compile each candidate again, one at a time.
+    _set_triton_ptxas_path()
     torch._dynamo.reset()
     torch._inductor.config.freezing = torch.backends.cudnn.benchmark = True
     model, inputs = workload.model, workload.inputs
