@@ -62,6 +62,13 @@ def test_small_buffers_share_the_room_of_a_large_one():
     assert sum(plan_memory([launch(large), launch(large, a), launch(a, b), launch(a, b, c)], True).slots) == 5120
 
 
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_the_arena_has_no_hole_where_placing_the_largest_first_would_leave_one(concurrent):
+    # That order puts both ends of the chain at 0, and then the two in the middle end at 3072 + 2048 + 2048.
+    a, b, c, d = map(temporary, (3072, 2048, 2048, 3072))
+    assert sum(plan_memory([launch(a), launch(a, b), launch(b, c), launch(c, d)], concurrent).slots) == 3072 + 2048
+
+
 def test_branches_stay_independent_where_there_is_room():
     large, root, a, a2, b, b2, end = map(temporary, (4096, *[256] * 6))
     fork = [launch(large), launch(large, root), launch(root, a), launch(a, a2), launch(root, b), launch(b, b2)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -16,6 +16,8 @@ from truefuse.schedule.task import Buffer
 _GRAIN = 256
 _MARGINS = (32, 8, 2, 0)
 """How many launches apart two buffers are kept, where sharing their memory would make one branch wait for another."""
+_ROUNDS = 16
+"""The most orders of placing that are tried."""
 _MOST_RECENT = 256
 """Comparing all pairs of live buffers takes quadratic time, so past this many the longest-lived share with none."""
 
@@ -54,10 +56,10 @@ class _Tenant:
 def plan_memory(launches: Sequence[Access], concurrent: bool) -> MemoryPlan:
     """The arena is as small as running in turn allows, and its spare room keeps branches free to run side by side."""
     tenants = _tenants(launches, order(launches, concurrent, {}).ancestors)
-    starts = _place(tenants, (0,), 0)
+    starts = min(_packings(tenants), key=_end)
     if concurrent:
-        least = _end(starts)
-        tried = (_place(tenants, _MARGINS[skipped:], least) for skipped in range(len(_MARGINS)))
+        least, queue = _end(starts), list(starts)
+        tried = (_place(queue, _MARGINS[skipped:], least) for skipped in range(len(_MARGINS)))
         starts = next(found for found in tried if _end(found) <= least)
     cuts = sorted({at for tenant, start in starts.items() for at in (start, start + tenant.room)})
     number = {at: slot for slot, at in enumerate(cuts)}
@@ -103,10 +105,24 @@ def _tenants(launches: Sequence[Access], ancestors: Sequence[int]) -> list[_Tena
     return tenants
 
 
+def _packings(tenants: Sequence[_Tenant]) -> Iterator[dict[_Tenant, int]]:
+    """The largest go first. Those that end above the most that is ever live go earlier in the next round."""
+    sharing = [tenant for tenant in tenants if tenant.shares]
+    changes = sorted(change for x in sharing for change in ((x.first, x.room), (x.last + 1, -x.room)))
+    most_live = max(itertools.accumulate(room for _, room in changes), default=0)
+    priority = {tenant: tenant.room for tenant in tenants}
+    for _ in range(_ROUNDS):
+        yield (starts := _place(sorted(tenants, key=lambda tenant: -priority[tenant]), (0,), 0))
+        if not (above := [tenant for tenant in sharing if starts[tenant] + tenant.room > most_live]):
+            return
+        for tenant in above:
+            priority[tenant] *= 2
+
+
 def _place(tenants: Sequence[_Tenant], margins: Sequence[int], limit: int) -> dict[_Tenant, int]:
-    """The largest first, each as low as it fits, with the widest of `margins` that keeps it under `limit`."""
+    """In turn, each as low as it fits, with the widest of `margins` that keeps it under `limit`."""
     starts: dict[_Tenant, int] = {}
-    for tenant in sorted((tenant for tenant in tenants if tenant.shares), key=lambda tenant: -tenant.room):
+    for tenant in (tenant for tenant in tenants if tenant.shares):
         taken = sorted((starts[other], other.room, gap) for gap, other in tenant.near if other in starts)
         for margin in margins:
             start = 0
