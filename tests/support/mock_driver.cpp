@@ -315,15 +315,15 @@ API cuStreamSynchronize(CUstream stream) {
     RULE(!stream_of(stream)->capture);
     return note("wait"), finish(stream_of(stream)->last), CUDA_SUCCESS;
 }
-API cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *,
-                           const CUgraphNode **, const CUgraphEdgeData **, size_t *) {
+API cuStreamGetCaptureInfo_v3(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *,
+                              const CUgraphNode **, const CUgraphEdgeData **, size_t *) {
     IN_CONTEXT;
     CUgraph capture = stream_of(stream)->capture;
     if (capture && id) *id = capture->id;
     return *status = capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
 }
 API cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
-    return cuStreamGetCaptureInfo(stream, status, 0, 0, 0, 0, 0);
+    return cuStreamGetCaptureInfo_v3(stream, status, 0, 0, 0, 0, 0);
 }
 
 static void join_capture(CUstream stream, CUgraph capture) {
