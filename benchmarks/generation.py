@@ -17,20 +17,29 @@ from benchmarks import gguf_file, render
 from benchmarks.production import LLAMA_1B, LLAMA_8B
 from truefuse import Quantize, generation
 
-SHAPES = {"llama1b": LLAMA_1B, "llama8b": LLAMA_8B}
+WHISPER_SMALL = {"d_model": 768} | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}.items()
+}
+SHAPES = {
+    "llama1b": hf.LlamaConfig(**LLAMA_1B),
+    "llama8b": hf.LlamaConfig(**LLAMA_8B),
+    "whisper_small": hf.WhisperConfig(**WHISPER_SMALL),
+}
 PEERS = ("truefuse", "eager", "inductor", "compile-config", "llama.cpp")
 GGUF_TYPES = {None: "F32", "int8": "Q8_0", "int8_weights": "Q8_0", "int4_weights": "Q4_0"}
 
 
 def load(name, device, dtype):
-    if name in SHAPES:
-        torch.manual_seed(0)
-        with torch.device(device):
-            return hf.AutoModelForCausalLM.from_config(hf.LlamaConfig(**SHAPES[name]), dtype=dtype).eval()
-    config = hf.AutoConfig.from_pretrained(name)
+    config = SHAPES[name] if name in SHAPES else hf.AutoConfig.from_pretrained(name)
     kind = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     kind = hf.AutoModelForSpeechSeq2Seq if hasattr(config, "num_mel_bins") else kind
-    return kind.from_pretrained(name, dtype=dtype).to(device)
+    if name not in SHAPES:
+        return kind.from_pretrained(name, dtype=dtype).to(device)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return kind.from_config(config, dtype=dtype).eval()
 
 
 def inputs_of(model, batch, length):
