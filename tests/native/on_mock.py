@@ -131,7 +131,7 @@ def test_a_graph_is_the_one_that_the_tuner_makes_through_cuda_bindings(seed):
         CudaGraph(CARD, [(launcher, pointers, x.after) for launcher, x in zip(launchers, launches)]).launch(1)
     wanted = take_log()
     engine.executor.direct(((21, 64),)).call(pointers, 0)
-    assert take_log() == wanted and len(wanted) > 3
+    assert [x for x in take_log() if not x.startswith("allocate")] == wanted and len(wanted) > 3
 
 
 def test_a_graph_is_replayed_and_the_oldest_of_four_is_patched(stream):

@@ -39,8 +39,9 @@ template <typename... Ours, typename... Theirs> constexpr bool alike(cu_result (
 #define TEXT(name) #name
 #define EXPANDED(name) std::string_view(TEXT(name))
 #define SAME(name, suffix, ...) \
-    static_assert(alike((cu_result (*)(__VA_ARGS__))nullptr, cu##name)); \
-    static_assert(EXPANDED(cu##name) == "cu" #name #suffix || std::string_view(#name) == "EventElapsedTime");
+    static_assert(alike((cu_result (*)(__VA_ARGS__))nullptr, cu##name##suffix)); \
+    static_assert(CUDA_VERSION < 13000 || EXPANDED(cu##name) == "cu" #name #suffix \
+                  || std::string_view(#name) == "EventElapsedTime");
 DRIVER_FUNCTIONS(SAME)
 """
 """The first version of cuEventElapsedTime is meant, since the second needs CUDA 12.8."""

@@ -201,7 +201,7 @@ static void release(uintptr_t address) {
 API cuMemAlloc(CUdeviceptr *memory, size_t size) {
     IN_CONTEXT;
     RULE(!is_forbidden_by_a_capture());
-    return allocate(memory, size, 'd');
+    return note("allocate " + to_string(size)), allocate(memory, size, 'd');
 }
 API cuMemFree(CUdeviceptr memory) {
     IN_CONTEXT;
@@ -359,7 +359,7 @@ API cuEventSynchronize(CUevent event) {
     RULE(!event->capture);
     return note("wait for event"), finish(event->work), CUDA_SUCCESS;
 }
-API cuEventElapsedTime(float *milliseconds, CUevent, CUevent) { return *milliseconds = 16, CUDA_SUCCESS; }
+API cuEventElapsedTime_v2(float *milliseconds, CUevent, CUevent) { return *milliseconds = 16, CUDA_SUCCESS; }
 API cuStreamWaitEvent(CUstream handle, CUevent event, unsigned) {
     IN_CONTEXT;
     CUstream stream = stream_of(handle);
@@ -503,8 +503,8 @@ API cuGraphAddEventRecordNode(CUgraphNode *, CUgraph graph, const CUgraphNode *a
             node->after.push_back(graph->nodes[position_of(graph, after[i])]);
     return note(text), graph->nodes.push_back(node), CUDA_SUCCESS;
 }
-API cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, const CUgraphEdgeData *edges,
-                           size_t count) {
+API cuGraphAddDependencies_v2(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to,
+                              const CUgraphEdgeData *edges, size_t count) {
     LOCKED;
     for (size_t i = 0; i < count; i++) {
         size_t earlier = position_of(graph, from[i]), later = position_of(graph, to[i]);
