@@ -18,8 +18,9 @@ def test_state_passes_from_call_to_call_until_it_is_reset(rows, device):
     assert_keeps_notes(context.run, rows)
     assert_keeps_notes(other.run, 3, count=1)
     assert (context.state("position"), context.state("cache").shape) == (3, (SLOTS, rows, 64))
-    context.reset()
-    assert_keeps_notes(context.run, 5)
+    for rows in (5, 5, 3):
+        context.reset()
+        assert_keeps_notes(context.run, rows)
 
 
 def test_a_scatter_changes_the_state_where_it_lies():

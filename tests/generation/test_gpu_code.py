@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import json
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support.language_models import language_model, prompts
+from tests.support.language_models import END, language_model, prompts
 from tests.support.mock_gpu import build_driver, disguised
 from tests.support.processes import run_python
 from truefuse import Engine
@@ -20,6 +21,7 @@ from truefuse.generation.compiler import GeneratorBuild
 from truefuse.generation.state import Extents, next_of
 from truefuse.pipeline.lower import lower
 from truefuse.pipeline.settings import Settings
+from truefuse.verify.results import Verification, Verify
 from truefuse.weights import pack_weights
 
 pytest.importorskip("triton")
@@ -37,7 +39,10 @@ class InterpretedContext:
     def state(self, name):
         return self.held[name]
 
-    def run(self, entry, inputs, stream=None):
+    def synchronize(self):
+        pass
+
+    def queue(self, entry, inputs):
         known = self.held | inputs
         batch, capacity = known.get("prompt", known.get("tokens")).shape
         graph = self.graphs[entry][0 if batch == 1 else -1]
@@ -83,22 +88,44 @@ def test_a_step_compiles_for_an_h100_with_its_cache_in_place():
         assert all(plan.modules)
 
 
-def test_the_host_waits_only_every_few_steps(compiled, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "t5", "whisper"])
+def test_a_gpus_variants_give_the_models_tokens_and_each_is_verified(family, monkeypatch):
+    """Their graphs are built for the CPU here."""
+    model = language_model(family)
+    build = GeneratorBuild(model, Extents(64, 40, 64), Settings())
+    on_cpu, build.settings = build.settings, dataclasses.replace(build.settings, device="cuda")
+    graphs, trials = build.graphs(build.traced.graph), build._trials(Verify(), Verification())
+    build.settings = on_cpu
+    monkeypatch.setattr(build, "graphs", lambda _: graphs)
+    monkeypatch.setattr(build, "_trials", lambda *_: trials)
+    generator = build.run()
+    counts = {"llama": [0, 2, 3], "t5": [2, 1, 3], "whisper": [1, 1, 3]}[family]
+    assert generator.verified and [len(graphs.get(x, ())) for x in ("encode", "prefill", "decode")] == counts
+    assert max(x.mask.size for x in trials) > 384 and {1, 3, 40} <= {len(x.mask) for x in trials}
+    for inputs in [] if family == "whisper" else [prompts(9, 4), prompts(*range(20, 40))]:
+        got, want = (x.generate(**inputs, max_new_tokens=3) for x in (generator, model))
+        assert got.tolist() == want.tolist()
+
+
+def test_a_later_call_allocates_nothing_and_the_host_waits_only_where_a_row_can_end(compiled, tmp_path):
     model, generator = compiled("llama")
     bundle, inputs = generator.bundle, prompts(7, 3)
     entries = {name: list(map(disguised, variants)) for name, variants in bundle.entries.items()}
     Generator(Bundle(entries, bundle.state, bundle.metadata)).save(tmp_path / "model.engine")
     script = f"""
-        import sys, truefuse
+        import collections, json, sys, truefuse
         from tests.support.mock_gpu import take_log
         generator, inputs = truefuse.generation.load(sys.argv[1]), { ({k: x.tolist() for k, x in inputs.items()}) }
-        logs, KINDS = [], ("replay", "download", "upload")
-        for count in (16, 16, 80):
-            tokens = generator.generate(**inputs, min_new_tokens=count, max_new_tokens=count)
-            logs.append(take_log())
-        print(tokens.tolist())
-        print(*(sum(x.startswith(kind) for x in logs[2]) - sum(x.startswith(kind) for x in logs[1]) for kind in KINDS))
+        def counted(count, **settings):
+            take_log()
+            tokens = generator.generate(**inputs, max_new_tokens=count, **settings)
+            return {{"tokens": tokens.tolist(), **collections.Counter(x.split()[0] for x in take_log())}}
+        calls = [counted(count, min_new_tokens=count) for count in (200, 17, 17, 81, 17)]
+        print(json.dumps([*calls, counted(81, suppress_tokens=[{END}])]))
     """
-    printed = run_python(script, tmp_path / "model.engine", LD_LIBRARY_PATH=str(build_driver(tmp_path))).splitlines()
-    assert printed[0] == str(model.generate(**inputs, min_new_tokens=80, max_new_tokens=80).tolist())
-    assert printed[1].split() == ["128", "8", "0"], "64 more steps are two replays each, and one question in eight"
+    printed = run_python(script, tmp_path / "model.engine", LD_LIBRARY_PATH=str(build_driver(tmp_path)))
+    first, _, _, long, short, open_ended = json.loads(printed)
+    assert long["tokens"] == model.generate(**inputs, min_new_tokens=81, max_new_tokens=81).tolist()
+    assert "allocate" in first and not {"allocate", "instantiate", "patch", "launch"} & {*long, *short}
+    assert long["replay"] - short["replay"] == 2 * 64 and long["upload"] == short["upload"]
+    assert (short["download"], long["download"], open_ended["download"]) == (1, 1, 1 + 81 // 8)

@@ -30,7 +30,7 @@ class Context:
         own = OneContext(native.handle)
         self._handle, self._stream = own.current.handle, 0
         self._fronts = {
-            name: _front(variants, state, EntryPoint(native, own, position, has_state=bool(state)))
+            name: _front_of(variants, state, EntryPoint(native, own, position, has_state=bool(state)))
             for position, (name, variants) in enumerate(entries.items())
         }
 
@@ -44,17 +44,34 @@ class Context:
         seed: Any = None,
     ) -> dict[str, Any]:
         """As `Engine.run`. If a call fails once it has started, the state that it writes must be set or reset."""
-        if (front := self._fronts.get(entry)) is None:
-            raise InputError(f"there is no entry point {entry!r}; the entry points are {list(self._fronts)}")
+        front = self._front(entry)
         self._stream = 0 if stream is None else front.stream_handle(stream)
         return front.run(inputs, outputs, stream=stream, seed=seed)
+
+    def queue(self, entry: str, inputs: Mapping[str, np.ndarray]) -> None:
+        """A quicker `run` on the default stream, for host arrays and an entry point that writes only state.
+
+        A GPU's copies of the inputs keep their addresses, so the entry point keeps its graph.
+        """
+        front, calls = self._front(entry), library()
+        check(calls.truefuse_context_select(self._handle, entry.encode()))
+        for spec in front.inputs:
+            given = inputs.get(spec.name)
+            if not (isinstance(given, np.ndarray) and given.dtype == spec.dtype.numpy and given.flags.c_contiguous):
+                raise InputError(f"input {spec.name!r} must be a contiguous NumPy array of {spec.dtype.value}")
+            data, shape = c_void_p(given.ctypes.data), (c_int64 * given.ndim)(*given.shape)
+            check(calls.truefuse_context_set_input(self._handle, spec.name.encode(), data, shape, given.ndim))
+        if front.target.on_host:
+            check(calls.truefuse_context_set_threads(self._handle, front.executor.runtime.threads()))
+        self._stream = 0
+        check(calls.truefuse_context_run(self._handle, None))
 
     def synchronize(self) -> None:
         """Waits for the calls that were queued, and raises their errors."""
         check(library().truefuse_context_synchronize(self._handle, c_void_p(self._stream)))
 
     def reset(self) -> None:
-        """Makes the state as it was at first."""
+        """Makes the state as it was at first. On a GPU the context keeps the memory for the calls to come."""
         check(library().truefuse_context_reset(self._handle))
 
     def state(self, name: str) -> np.ndarray:
@@ -73,13 +90,18 @@ class Context:
         data, shape = c_void_p(value.ctypes.data), (c_int64 * value.ndim)(*value.shape)
         check(library().truefuse_context_set_state(self._handle, name.encode(), data, shape, value.ndim))
 
+    def _front(self, entry: str) -> Engine:
+        if entry not in self._fronts:
+            raise InputError(f"there is no entry point {entry!r}; the entry points are {list(self._fronts)}")
+        return self._fronts[entry]
+
     def _spec(self, name: str) -> TensorSpec:
         if name not in self._specs:
             raise InputError(f"there is no state {name!r}; the state is {list(self._specs)}")
         return self._specs[name]
 
 
-def _front(variants: Sequence[Engine], state: Mapping[str, str], entry: EntryPoint) -> Engine:
+def _front_of(variants: Sequence[Engine], state: Mapping[str, str], entry: EntryPoint) -> Engine:
     """An engine that takes and gives arrays as any does, and has no state among its inputs and outputs."""
     first = variants[0]
     inputs = tuple(spec for spec in first.plan.program.inputs if spec.name not in state)

@@ -17,7 +17,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from truefuse.engine import Bundle, Engine
 from truefuse.errors import InputError, UnsupportedError
 from truefuse.generation import checking, sampling
-from truefuse.generation.entries import model_graphs
+from truefuse.generation.entries import long_prompts, model_graphs
 from truefuse.generation.generator import Generator, as_array, describe
 from truefuse.generation.state import FEW_CANDIDATES, Extents, next_of
 from truefuse.generation.tracing import trace
@@ -133,7 +133,7 @@ class GeneratorBuild:
         candidates = {"greedy": 1, "sample": self.vocabulary}
         if self.vocabulary > FEW_CANDIDATES:
             candidates["sample_few"] = FEW_CANDIDATES
-        found = model_graphs(traced, self.traced.encoder_inputs, self.extents)
+        found = model_graphs(traced, self.traced.encoder_inputs, self.extents, self.settings.device == "cuda")
         found["start"] = [sampling.start_graph(self.extents, self.vocabulary)]
         return found | {
             name: [sampling.sampler_graph(self.extents, self.vocabulary, x)] for name, x in candidates.items()
@@ -215,6 +215,8 @@ class GeneratorBuild:
             results.omitted.append("skipped other values and sizes, as asked")
         elif (longest := trials[-1].tokens.shape[1]) < self.inventor.longest:
             results.omitted.append(f"skipped sequences of more than {longest} tokens, which take the model long")
+        if checks.generated and self.settings.device == "cuda" and (sizes := long_prompts(self.extents)):
+            trials.append(self.inventor.trial("many tokens", *sizes, 1))
         given = (
             self.inventor.continued(f"given inputs {i}", self._named(x), 8) for i, x in enumerate(checks.inputs, 1)
         )

@@ -102,7 +102,7 @@ class Generator:
             merged["do_sample"] = temperature != 0
         options, like = GenerationOptions.of(merged), given.get(main)
         seed = _seed(like) if seed is None and options.do_sample else int(seed or 0)
-        arrays = {name: np.repeat(as_array(name, x), options.num_return_sequences, 0) for name, x in given.items()}
+        arrays = {name: self._repeated(name, x, options.num_return_sequences) for name, x in given.items()}
         with self.session() as session:
             prompt, mask = self._begin(session, arrays, options, spoken)
             length = mask.shape[1]
@@ -133,6 +133,15 @@ class Generator:
     def __repr__(self) -> str:
         state = "verified" if self.verified else "not verified"
         return f"<Generator for up to {self.max_batch} x {self.max_length} tokens, {state}>"
+
+    def _repeated(self, name: str, given: Any, count: int) -> Any:
+        """An encoder's features are large, so a tensor that the engine can read as it is stays where it lies."""
+        spec, engine = self._encoder_inputs.get(name), self.bundle.entries["start"][0]
+        if spec and spec.dtype.is_float and count == 1 and _is_tensor(given) and given.ndim > 1:
+            place = "cpu" if self._on_host else f"cuda:{engine.device_index}"
+            if (str(given.device), str(given.dtype)) == (place, f"torch.{spec.dtype.numpy.name}"):
+                return given.detach()
+        return np.repeat(as_array(name, given), count, 0)
 
     def _begin(
         self, session: Session, arrays: dict[str, np.ndarray], options: GenerationOptions, spoken: Mapping[str, Any]
@@ -175,7 +184,7 @@ class Generator:
             raise InputError(f"each row of {name} must be {list(wanted.shape[1:])}, and got {list(features.shape[1:])}")
         if not (self._is_speech or np.all(arrays.get("attention_mask", True))):
             raise UnsupportedError(f"generate does not support an attention_mask that hides part of {name}")
-        session.encode({name: features.astype(wanted.dtype.numpy)})
+        session.encode({name: features if _is_tensor(features) else features.astype(wanted.dtype.numpy)})
         return len(features)
 
     def _rows(self, name: str, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -229,6 +238,7 @@ class Generator:
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """The sequences, as far as the last row's end token, and the logits if they were asked for."""
         logits, every = [], 1 if self._on_host or streamer is not None else _QUEUED_STEPS
+        quiet = 0 if every == 1 else options.least_length(length) - length
         for done in range(1, limit - length + 1):
             if done > 1:
                 session.decode()
@@ -237,7 +247,7 @@ class Generator:
             session.choose()
             if streamer is not None:
                 streamer.put(_like(like, session.read("tokens")[:, length + done - 1].copy(), "cpu"))
-            if options.eos_token_id and done % every == 0 and session.read("finished").all():
+            if options.eos_token_id and done > quiet and done % every == 0 and session.read("finished").all():
                 break
         if streamer is not None:
             streamer.end()

@@ -97,6 +97,10 @@ class GenerationOptions:
         """What follows the end of a row."""
         return next(iter(self.eos_token_id), 0) if self.pad_token_id is None else self.pad_token_id
 
+    def least_length(self, prompt_length: int) -> int:
+        """A row has this many tokens before an end token can be chosen."""
+        return self.min_length if self.min_new_tokens is None else prompt_length + self.min_new_tokens
+
     def _require(self, name: str, kind: type, least: float, most: float, hint: str = "") -> None:
         value: Any = getattr(self, name)
         if value is not None and not (isinstance(value, kind) and least <= value <= most):  # type: ignore[operator]

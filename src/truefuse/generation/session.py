@@ -10,9 +10,6 @@ import numpy as np
 from truefuse.generation.options import GenerationOptions
 from truefuse.generation.state import FEW_CANDIDATES, FREE, Count, Extents, Rate, Role
 
-_DEFAULT_STREAM = 0
-"""A call that names no stream waits for its work."""
-
 
 class Session:
     """`prefill`, and then `choose` and `decode` in turn. On a GPU those only queue work, and `read` waits for it."""
@@ -31,25 +28,32 @@ class Session:
         length, room = mask.shape[1], self._room or self.extents.room_for(tokens.shape[1])
         self._room = room
         inputs = {
-            "prompt": np.pad(tokens, [(0, 0), (0, room - tokens.shape[1])], constant_values=FREE),
-            "prompt_mask": np.pad(mask, [(0, 0), (0, room - length)], constant_values=True),
+            "prompt": _widened(tokens, room, FREE),
+            "prompt_mask": _widened(mask, room, True),
             "token_roles": roles_of(options, self.vocabulary),
             "given_counts": counts_of(options, length, seed),
             "given_rates": rates_of(options),
         }
-        self.context.run("start", inputs)
+        self.context.queue("start", inputs)
         for first in range(0, length, self.extents.chunk):
-            self.context.run("prefill", {"columns": np.arange(first, min(first + self.extents.chunk, length))})
+            self.context.queue("prefill", {"columns": np.arange(first, min(first + self.extents.chunk, length))})
+            self.context.synchronize()
         self._sampler = _sampler_for(options, self.vocabulary)
 
     def choose(self) -> None:
-        self.context.run(self._sampler, {}, stream=_DEFAULT_STREAM)
+        self.context.queue(self._sampler, {})
 
     def decode(self) -> None:
-        self.context.run("decode", {}, stream=_DEFAULT_STREAM)
+        self.context.queue("decode", {})
 
     def read(self, state: str) -> np.ndarray:
         return self.context.state(state)
+
+
+def _widened(rows: np.ndarray, width: int, filler: int) -> np.ndarray:
+    wide = np.full((len(rows), width), filler, rows.dtype)
+    wide[:, : rows.shape[1]] = rows
+    return wide
 
 
 def roles_of(options: GenerationOptions, vocabulary: int) -> np.ndarray:
@@ -67,7 +71,7 @@ def roles_of(options: GenerationOptions, vocabulary: int) -> np.ndarray:
 def counts_of(options: GenerationOptions, length: int, seed: int) -> np.ndarray:
     counts = {
         Count.PROMPT_LENGTH: length,
-        Count.MIN_LENGTH: options.min_length if options.min_new_tokens is None else length + options.min_new_tokens,
+        Count.MIN_LENGTH: options.least_length(length),
         Count.PAD_TOKEN: options.padding,
         Count.TOP_K: options.top_k,
         Count.SEED: seed % 2**63,

@@ -133,13 +133,24 @@ status tf_move_to_stream(context *context, void *stream) {
 
 /* ---- State ---- */
 
+void tf_swap_buffers(struct state *state) {
+    struct buffer old = state->now;
+    state->now = state->next, state->next = old, state->is_swapped = !state->is_swapped;
+}
+
+static status make_zeros(context *context, struct buffer *buffer, int64_t bytes) {
+    if (context->device->clear && buffer->memory && buffer->room >= bytes)
+        return context->device->clear(context, buffer->memory, bytes);
+    tf_discard(context, buffer);
+    return tf_reserve(context, buffer, bytes, LASTING_ZEROS);
+}
+
 static status read_state(context *context, const struct tensor *tensor, struct value *value) {
     struct state *state = &context->states[tensor->state];
     if (!state->has_shape) {
         if (context->is_captured)
             return BAD_INPUT("a captured call cannot make the state; run once before the capture");
-        tf_discard(context, &state->now);
-        TRY(tf_reserve(context, &state->now, value->bytes, LASTING_ZEROS));
+        TRY(make_zeros(context, &state->now, value->bytes));
         memcpy(state->shape, value->shape, sizeof(int64_t) * tensor->shape.count);
         state->has_shape = true;
     }
@@ -190,8 +201,7 @@ static void replace_state(context *context, status result) {
         struct state *state = &context->states[output->state];
         if (context->has_started) state->is_spoilt = result != TRUEFUSE_OK;
         if (!result) {
-            struct buffer old = state->now;
-            if (!state->is_in_place) state->now = state->next, state->next = old;
+            if (!state->is_in_place) tf_swap_buffers(state);
             memcpy(state->shape, context->ports[output - plan->tensors].shape, sizeof(int64_t) * output->shape.count);
             state->has_shape = true;
         }

@@ -35,6 +35,11 @@ static status fill_context(context *context) {
     return plan->on_gpu ? TRUEFUSE_OK : tf_thread_count(0, 0, &context->threads);
 }
 
+static void free_state(context *context) {
+    for (struct state *state = context->states; state < context->states + context->plan->count.states; state++)
+        tf_discard(context, &state->now), tf_discard(context, &state->next);
+}
+
 status truefuse_context_create(engine *engine, context **made) {
     NEED(made);
     *made = NULL;
@@ -53,7 +58,7 @@ status truefuse_context_create(engine *engine, context **made) {
 void truefuse_context_free(context *context) {
     if (!context) return;
     const struct plan *plan = context->plan;
-    if (context->states) truefuse_context_reset(context);
+    if (context->states) free_state(context);
     for (struct port *port = context->ports; port && port < context->ports + plan->count.tensors; port++)
         tf_discard(context, &port->own), tf_discard(context, &port->spare), tf_discard(context, &port->rearranged);
     for (uint32_t i = 0; context->bound && i < plan->count.steps; i++) free(context->bound[i]);
@@ -359,8 +364,10 @@ status truefuse_context_copy_output(context *context, const char *name, void *ho
 
 status truefuse_context_reset(context *context) {
     NEED(context);
+    if (!context->device->clear) free_state(context);
     for (struct state *state = context->states; state < context->states + context->plan->count.states; state++) {
-        tf_discard(context, &state->now), tf_discard(context, &state->next);
+        /* The same calls then meet the same addresses again, and so the graphs that they have. */
+        if (state->is_swapped) tf_swap_buffers(state);
         state->has_shape = state->is_spoilt = false;
     }
     return TRUEFUSE_OK;

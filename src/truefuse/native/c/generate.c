@@ -146,6 +146,12 @@ static status read_tokens(struct generation *job) {
     return truefuse_context_get_state(job->context, "tokens", job->tokens, bytes, NULL, NULL);
 }
 
+static bool has_end_token(const struct generation *job) {
+    for (int64_t token = 0; token < job->vocabulary; token++)
+        if (job->roles[token] & END) return true;
+    return false;
+}
+
 /* `done` gets the number of steps. A GPU may take a few after all rows have ended, as asking empties its queue. */
 static status decode(struct generation *job, int64_t *done) {
     const truefuse_generation *how = &job->how;
@@ -153,10 +159,11 @@ static status decode(struct generation *job, int64_t *done) {
     bool has_few = top_k > 0 && top_k <= FEW_CANDIDATES / 2 && FEW_CANDIDATES < job->vocabulary;
     const char *sampler = !how->do_sample ? "greedy" : has_few ? "sample_few" : "sample";
     int every = how->on_tokens || truefuse_engine_device(job->context->engine) < 0 ? 1 : QUEUED_STEPS;
+    int64_t quiet = has_end_token(job) ? job->counts[MIN_LENGTH] - job->length : how->max_new_tokens;
     for (*done = 0; *done < how->max_new_tokens;) {
         if (*done) TRY(run(job, "decode"));
         TRY(run(job, sampler));
-        if (++*done % every) continue;
+        if (++*done % every || (every > 1 && *done <= quiet)) continue;
         if (how->on_tokens) {
             TRY(read_tokens(job));
             for (int64_t row = 0; row < job->rows; row++)

@@ -73,6 +73,8 @@ struct device {
     void (*unload)(engine *engine);
     status (*allocate)(context *context, int64_t bytes, enum lifetime lifetime, char **memory);
     void (*release)(context *context, char *memory, enum lifetime lifetime);
+    /* Zeroes state that was kept across a reset. NULL where new zeros cost less, and the state is freed. */
+    status (*clear)(context *context, char *memory, int64_t bytes);
     /* A copy to the host waits. */
     status (*copy)(context *context, void *to, const void *from, int64_t bytes, enum direction direction);
     /* Stores by value, so that a capture keeps it. */
@@ -185,7 +187,7 @@ struct port {
 
 struct state {
     struct buffer now, next;
-    bool has_shape, is_spoilt, is_in_place;
+    bool has_shape, is_spoilt, is_in_place, is_swapped;
     int64_t *shape;
 };
 
@@ -248,6 +250,7 @@ status tf_check(context *context, uint64_t caller, enum checks checks);
 status tf_move_to_stream(context *context, void *stream);
 status tf_reserve(context *context, struct buffer *buffer, int64_t bytes, enum lifetime lifetime);
 void tf_discard(context *context, struct buffer *buffer);
+void tf_swap_buffers(struct state *state);
 
 /* Runs the variant's program, whose inputs have their values. */
 status tf_walk(context *context, const struct program *program);

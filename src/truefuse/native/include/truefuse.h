@@ -141,6 +141,7 @@ TRUEFUSE_API truefuse_status truefuse_context_set_state(truefuse_context *contex
                                                         const int64_t *shape, int rank);
 TRUEFUSE_API truefuse_status truefuse_context_get_state(truefuse_context *context, const char *name, void *host,
                                                         size_t capacity, const int64_t **shape, int *rank);
+/* Makes the state as it was at first. On a GPU the context keeps the memory for the runs to come. */
 TRUEFUSE_API truefuse_status truefuse_context_reset(truefuse_context *context);
 
 /* ---- Generation, with an engine that truefuse.generation built. ---- */

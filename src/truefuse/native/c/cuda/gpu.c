@@ -75,6 +75,12 @@ static void unload(engine *engine) {
 
 static struct card *card_of(const context *context) { return tf_gpu_of(context->engine)->card; }
 
+static status clear(context *context, char *memory, int64_t bytes) {
+    ON_CARD(card_of(context));
+    if (bytes) CU(MemsetD8Async(memory, 0, (size_t)bytes, tf_stream(context)));
+    return TRUEFUSE_OK;
+}
+
 static status allocate(context *context, int64_t bytes, enum lifetime lifetime, char **memory) {
     ON_CARD(card_of(context));
     size_t size = (size_t)MAX(bytes, 1);
@@ -84,8 +90,7 @@ static status allocate(context *context, int64_t bytes, enum lifetime lifetime, 
     TRY(tf_driver_status(lifetime == FOR_THE_CALL ? cu.MemAllocFromPoolAsync(&made, size, pool, tf_stream(context))
                                                   : cu.MemAlloc(&made, size)));
     *memory = made;
-    if (lifetime == LASTING_ZEROS) CU(MemsetD8Async(made, 0, size, tf_stream(context)));
-    return TRUEFUSE_OK;
+    return lifetime == LASTING_ZEROS ? clear(context, made, bytes) : TRUEFUSE_OK;
 }
 
 static void release(context *context, char *memory, enum lifetime lifetime) {
@@ -143,6 +148,7 @@ const struct device tf_gpu = {
     .unload = unload,
     .allocate = allocate,
     .release = release,
+    .clear = clear,
     .copy = copy,
     .store = store,
     .synchronize = synchronize,
