@@ -61,6 +61,8 @@ _CHUNK = {"cpu": 256, "cuda": 2048}
 """So many tokens of a row keep the device's multipliers busy. More would only take more memory."""
 _FLOPS_TO_CHECK = {"cpu": 1e11, "cuda": 1e14}
 """What the source may spend on one trial."""
+_SAMPLED_TOGETHER = 16
+"""A GPU's samplers are tuned for so many rows. Their blocks are then large enough for more, and still many for one."""
 _FEWEST_CHECKED = 64
 _OWN_TEXTS = 16
 
@@ -133,11 +135,12 @@ class GeneratorBuild:
         candidates = {"greedy": 1, "sample": self.vocabulary}
         if self.vocabulary > FEW_CANDIDATES:
             candidates["sample_few"] = FEW_CANDIDATES
-        found = model_graphs(traced, self.traced.encoder_inputs, self.extents, self.settings.device == "cuda")
+        on_gpu = self.settings.device == "cuda"
+        found = model_graphs(traced, self.traced.encoder_inputs, self.extents, on_gpu)
         found["start"] = [sampling.start_graph(self.extents, self.vocabulary)]
-        return found | {
-            name: [sampling.sampler_graph(self.extents, self.vocabulary, x)] for name, x in candidates.items()
-        }
+        sizes = (self.extents, self.vocabulary, _SAMPLED_TOGETHER if on_gpu else 1)
+        found["penalize"] = [sampling.penalty_graph(*sizes)]
+        return found | {name: [sampling.sampler_graph(*sizes, x)] for name, x in candidates.items()}
 
     def _built(self, name: str, graph: Graph, parameters: Parameters, **changes: Any) -> Built:
         if name.startswith("sample"):

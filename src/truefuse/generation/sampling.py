@@ -27,20 +27,31 @@ def start_graph(extents: Extents, vocabulary: int) -> Graph:
         return _finish(tracer, {**given, "positions": positions, "finished": finished})
 
 
-def sampler_graph(extents: Extents, vocabulary: int, candidates: int) -> Graph:
-    """Puts a token in the column after `column`, drawn from the best `candidates`. With one, it is greedy search."""
-    rows = (batch := extents.batch(), extents.capacity)
+def penalty_graph(extents: Extents, vocabulary: int, typical_batch: int) -> Graph:
+    """Makes the tokens up to `column` less likely. One that was seen twice is written twice, with the same number."""
+    rows = (batch := extents.batch(typical=typical_batch), extents.capacity)
     with Tracer() as tracer:
         logits = tracer.input("logits", DType.F32, (batch, vocabulary))
         tokens, mask = tracer.input("tokens", DType.I64, rows), tracer.input("mask", DType.BOOL, rows)
+        column, rates = tracer.input("column", DType.I64, (1,)), tracer.input("rates", DType.F32, (len(Rate),))
+        places = [ops.positions(rows, 0), ops.where(mask & (ops.positions(rows, 1) <= column), tokens, FREE)]
+        old, penalty = ops.gather(logits, places), _at(rates, Rate.REPETITION_PENALTY)
+        new = ops.where(old < 0, old * penalty, old / penalty)
+        return _finish(tracer, {"logits": primitives.scatter(logits, places, new)})
+
+
+def sampler_graph(extents: Extents, vocabulary: int, typical_batch: int, candidates: int) -> Graph:
+    """Puts a token in the column after `column`, drawn from the best `candidates`. With one, it is greedy search."""
+    rows = (batch := extents.batch(typical=typical_batch), extents.capacity)
+    with Tracer() as tracer:
+        logits = tracer.input("logits", DType.F32, (batch, vocabulary))
+        tokens = tracer.input("tokens", DType.I64, rows)
         column, finished = tracer.input("column", DType.I64, (1,)) + 1, tracer.input("finished", DType.BOOL, (batch,))
         roles = tracer.input("roles", DType.U8, (vocabulary,))
         counts, rates = tracer.input("counts", DType.I64, (len(Count),)), tracer.input("rates", DType.F32, (len(Rate),))
-        seen = ops.where(mask & (ops.positions(rows, 1) < column), tokens, FREE)
-        scores = _penalised(logits, seen, _at(rates, Rate.REPETITION_PENALTY))
-        scores = ops.where(_is_banned(roles, counts, column), -math.inf, scores)
+        scores = ops.where(_is_banned(roles, counts, column), -math.inf, logits)
         if candidates == 1:
-            token = ops.argmax(scores, -1)
+            token = _best(scores)
         else:
             tracer.seed = _at(counts, Count.SEED) + _at(column, 0) * (1 << 32)
             token = _drawn(scores, candidates, _at(counts, Count.TOP_K), rates)
@@ -51,11 +62,13 @@ def sampler_graph(extents: Extents, vocabulary: int, candidates: int) -> Graph:
         return _finish(tracer, {"tokens": tokens, "column": column, "finished": finished})
 
 
-def _penalised(logits: Value, seen: Value, penalty: Value) -> Value:
-    """A token that was seen twice is written twice, with the same number."""
-    places = [ops.positions(seen.shape, 0), seen]
-    old = ops.gather(logits, places)
-    return primitives.scatter(logits, places, ops.where(old < 0, old * penalty, old / penalty))
+def _best(scores: Value) -> Value:
+    """As `ops.argmax`, in one pass: a score and its place make one integer, and those are in the scores' order."""
+    bits = primitives.bitcast(scores, DType.I32)
+    magnitude = bits & DType.I32.highest
+    rank = ops.where(ops.isnan(scores), DType.I32.highest, ops.where(bits < 0, -magnitude, magnitude))
+    greatest = ops.max(ops.cast(rank, DType.I64) * (1 << 32) - ops.positions(scores.shape, 1), 1)
+    return -greatest & ((1 << 32) - 1)
 
 
 def _is_banned(roles: Value, counts: Value, column: Value) -> Value:

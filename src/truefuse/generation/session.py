@@ -16,7 +16,7 @@ class Session:
 
     def __init__(self, context: Any, extents: Extents, vocabulary: int) -> None:
         self.context, self.extents, self.vocabulary = context, extents, vocabulary
-        self._sampler, self._room = "greedy", 0
+        self._choosers, self._room = ["greedy"], 0
         context.reset()
 
     def encode(self, inputs: Mapping[str, np.ndarray]) -> None:
@@ -38,10 +38,12 @@ class Session:
         for first in range(0, length, self.extents.chunk):
             self.context.queue("prefill", {"columns": np.arange(first, min(first + self.extents.chunk, length))})
             self.context.synchronize()
-        self._sampler = _sampler_for(options, self.vocabulary)
+        penalty = [] if options.repetition_penalty == 1 else ["penalize"]
+        self._choosers = [*penalty, _sampler_for(options, self.vocabulary)]
 
     def choose(self) -> None:
-        self.context.queue(self._sampler, {})
+        for entry in self._choosers:
+            self.context.queue(entry, {})
 
     def decode(self) -> None:
         self.context.queue("decode", {})

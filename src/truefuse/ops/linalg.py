@@ -21,6 +21,9 @@ def matmul_wide(a: Value, b: Value) -> Value:
         return squeeze(matmul_wide(a, expand_dims(b, 1)), -1)
     a = coerce(a, (*a.shape[:-1], b.shape[-2]))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if b.ndim > 2 and b.shape[-2] == 1 and a.dtype is b.dtype is DType.F32:
+        # An outer product, as of positions and frequencies, sums nothing, and so can join the kernels around it.
+        return a * b
     b = b if b.ndim == 2 else broadcast_to(b, (*batch, *b.shape[-2:]))
     return primitives.matmul(broadcast_to(a, (*batch, *a.shape[-2:])), b)
 

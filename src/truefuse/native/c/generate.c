@@ -162,6 +162,7 @@ static status decode(struct generation *job, int64_t *done) {
     int64_t quiet = has_end_token(job) ? job->counts[MIN_LENGTH] - job->length : how->max_new_tokens;
     for (*done = 0; *done < how->max_new_tokens;) {
         if (*done) TRY(run(job, "decode"));
+        if (job->rates[REPETITION_PENALTY] != 1) TRY(run(job, "penalize"));
         TRY(run(job, sampler));
         if (++*done % every || (every > 1 && *done <= quiet)) continue;
         if (how->on_tokens) {
