@@ -3,6 +3,8 @@
 import dataclasses
 
 from truefuse.backends.cuda import backend
+from truefuse.backends.cuda.codegen.gluon import has_rings_of_rows
+from truefuse.backends.cuda.templates.attention.warp_specialised import WarpSpecialisedAttention
 from truefuse.backends.cuda.templates.matmul.pipelined import PipelinedMatmul
 from truefuse.backends.cuda.templates.matmul.tiles import Tiles
 from truefuse.backends.cuda.templates.matmul.warp_specialised import WarpSpecialisedMatmul
@@ -31,11 +33,26 @@ def pipelined(m, n, k, *, stages, warps=4, **options):
     return _exactly(PipelinedMatmul(m, n, k, warps, stages, tf32=False, **options))
 
 
-def warp_specialised(m, n, k, *, stages, warps=4, **options):
-    return _exactly(WarpSpecialisedMatmul(m, n, k, warps, stages, tf32=False, tma=True, **options))
+def warp_specialised(m, n, k, *, stages, warps=4, runs=0, halo=0, **options):
+    steps = [WarpSpecialisedMatmul.in_runs] * bool(runs) + [WarpSpecialisedMatmul.with_halo] * bool(halo)
+    pick = _exactly(WarpSpecialisedMatmul(m, n, k, warps, stages, tf32=False, tma=True, **options), *steps)
+    pick.words = [f"taps={halo}"] * bool(halo and has_rings_of_rows()) + [f"vector={runs}"] * bool(runs)
+    return pick
 
 
-def _exactly(wanted):
+def attending(queries, keys, stages=2, **options):
+    def pick(found):
+        best = found[0]
+        if not any(isinstance(x.template, WarpSpecialisedAttention) for x in found):
+            return best
+        template = WarpSpecialisedAttention(queries, keys, stages, **options)
+        return dataclasses.replace(best, template=template, machine=dataclasses.replace(best.machine, processors=2))
+
+    pick.__name__, pick.words = f"attending {queries} {keys} {' '.join(options)}", ["WarpSpecialisedAttention"]
+    return pick
+
+
+def _exactly(wanted, *steps):
     """Tiles that the cost model proposes only for sizes too large to test, on a card of two multiprocessors."""
 
     def pick(found):
@@ -45,6 +62,8 @@ def _exactly(wanted):
         tiles = dataclasses.replace(wanted, tf32=best.kernel.dtype is DType.F32 and best.template.tf32)
         tiles = tiles.with_tma(best.kernel) if tiles.tma else tiles
         assert tiles, "TMA cannot fetch this layer"
+        for step in steps:
+            tiles = step(tiles, best.kernel) or tiles
         return dataclasses.replace(best, template=tiles, machine=dataclasses.replace(best.machine, processors=2))
 
     return pick

@@ -193,6 +193,28 @@ def many_tiles(m):
 
 
 @program
+def windows(m):
+    """Images that end inside a box, with a dilation, a residual, and a result in float32."""
+    x = m.conv(m.input(F16, sym.symbol("batch", 1, 4, 2), 64, 19, 11), 64, 1)
+    x = m.conv(x, 64, 3, dilation=2)
+    x = x + m.conv(m.conv(x, 96, 3), 64, 3)
+    image, filters = ops.moveaxis(m.input(F16, 1, 19, 11, 64), -1, 1), m.weight(F16, 64, 64, 3, 1)
+    return [x, ops.moveaxis(primitives.conv(image, filters, [1, 1], [(2, 0), (0, 0)], [1, 1], 1), 1, -1)]
+
+
+@program
+def three_blocks(m):
+    """The queries are whole blocks of 64, but no whole tiles of 128."""
+    q, k, v = (m.input(F16, 3, 2, length, 32) for length in (320, 150, 150))
+    return [ops.attention(q, k, v, m.given(m.random.random((3, 1, 1, 150)) > 0.3))]
+
+
+@program
+def causal_blocks(m):
+    return [ops.attention(*(m.input(F16, 1, 3, 300, 32) for _ in "qkv"), causal=True)]
+
+
+@program
 def strided(m):
     x = m.conv(m.input(F16, 2, 32, 10, 12), 32, 3, stride=2)
     return [m.conv(x, 32, 5, stride=2), m.conv(m.input(F16, 1, 32, 9, 12), 16, 5, stride=3)]

@@ -21,7 +21,7 @@ from truefuse.ir.scalar import SCALAR_OPS
 
 PATIENCE = 20
 FLOAT8 = {"fp8e4nv": DType.F8E4M3, "fp8e5": DType.F8E5M2}
-changed, in_flight = threading.Condition(), threading.local()
+changed, in_flight, boxes = threading.Condition(), threading.local(), {}
 
 
 def number(x):
@@ -103,17 +103,29 @@ def checked(x, code, status):
     return x
 
 
-class Cell:
-    """A stage or a barrier."""
+def levels(dtype, flips=False):
+    def convert(x):
+        found = np.clip(np.rint(np.nan_to_num(x.handle.data)), dtype.lowest, dtype.highest) - 128 * flips
+        name = "int8" if flips else dtype.value
+        return tensor(np.asarray(found).astype(name), x.to(getattr(tl, name)))
 
-    def __init__(self):
-        self.phase, self.bytes, self.data = 0, 0, None
+    return convert
+
+
+class Cell:
+    """A barrier, or the piece of a `ring` that starts at an element."""
+
+    def __init__(self, ring, start):
+        self.phase, self.bytes, self.ring, self.start = 0, 0, ring, start
 
     def init(self, arrivals):
         self.arrivals = self.needed = number(arrivals)
 
     def reshape(self, shape):
-        return View(lambda: self.data.reshape(shape))
+        return View(self, lambda x: x[: np.prod(shape)].reshape(shape))
+
+    def _reinterpret(self, dtype, shape, layout):
+        return self.reshape(shape)
 
     def signal(self, arrivals=0, size=0):
         with changed:
@@ -129,22 +141,42 @@ class Cell:
 
 
 class View:
-    def __init__(self, read):
-        self.read = read
+    def __init__(self, cell, arrange):
+        self.ring, self.start, self.arrange = cell.ring, cell.start, arrange
 
     def permute(self, order):
-        return View(lambda: tl.trans(self.read()))
+        return View(self, lambda x: self.arrange(x).T)
+
+    def slice(self, first, count):
+        return View(self, lambda x: self.arrange(x)[first : first + count])
+
+    def read(self):
+        data, dtype = self.arrange(self.ring.data[self.start :]).copy(), self.ring.dtype
+        return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 
 
-def allocate(dtype, shape, layout):
-    cells = [Cell() for _ in range(shape[0])]
-    return types.SimpleNamespace(index=lambda i: cells[number(i)])
+def allocate(dtype, shape, layout, value=None):
+    if value is not None:
+        return value
+    ring = types.SimpleNamespace(dtype=dtype, data=np.zeros(np.prod(shape), interpreter._get_np_dtype(dtype)))
+    cells = [Cell(ring, i * np.prod(shape[1:])) for i in range(shape[0])]
+    ring.index = lambda i: cells[number(i)]
+    return ring
+
+
+def descriptor(base, shape, strides, block, layout=None):
+    """Triton's blocks are powers of two. `copy` cuts them down to the true box."""
+    padded = [1 << (side - 1).bit_length() for side in block]
+    boxes[tuple(padded)] = block
+    return TensorDescriptor(base, shape, strides, padded)
 
 
 def copy(descriptor, at, barrier, stage, pred=True):
     if number(pred):
-        stage.data = descriptor.load(at)
-        barrier.signal(size=-stage.data.handle.data.nbytes)
+        data = descriptor.load(at).handle.data
+        data = data[tuple(map(slice, boxes[data.shape]))].reshape(-1)
+        stage.ring.data[stage.start : stage.start + data.size] = data.view(stage.ring.data.dtype)
+        barrier.signal(size=-data.nbytes)
 
 
 class Product:
@@ -206,11 +238,15 @@ def namespace():
         **{f"{kind}_{count}": vector_load(count) for kind in ("load", "stream") for count in (1, 2, 4)},
         **{f"checked_{pack}": checked for pack in CHECKED_PACKS},
         **{f"narrow_{dtype}": narrow(dtype) for dtype in FLOAT8.values()},
-        "TensorDescriptor": lambda *args: TensorDescriptor(*args[:4]),
+        **{f"{dtype.value}_levels": levels(dtype) for dtype in (DType.U8, DType.I8)},
+        "flipped_levels": levels(DType.U8, flips=True),
+        "at_least": from_numpy(np.fmax),
+        "whole_plus": lambda x, zero: from_numpy(np.rint)(x) + zero,
+        "TensorDescriptor": descriptor,
         "gluon": space(jit=lambda f: triton.jit(f) if re.search("_[0-9a-f]{8}$", f.__name__) else f),
         "gl": space(
             **dict.fromkeys(["BlockedLayout", "SliceLayout", "NVMMADistributedLayout"], nothing),
-            **dict.fromkeys(["DotOperandLayout", "constexpr"], nothing),
+            **dict.fromkeys(["DotOperandLayout", "DistributedLinearLayout", "constexpr"], nothing),
             **{name: lambda *args, name=name: getattr(tl, name)(*args) for name in ("max", "min", "sum")},
             arange=lambda start, stop, layout: tl.arange(start, stop),
             zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
@@ -224,6 +260,7 @@ def namespace():
         "hopper": space(
             mbarrier=barriers,
             tma=space(async_copy_global_to_shared=copy),
+            fence_async_shared=nothing,
             warpgroup_mma_init=lambda x: x,
             warpgroup_mma=product,
             warpgroup_mma_wait=product_wait,

@@ -45,6 +45,14 @@ def convolution(m, kind):
     return [ops.moveaxis(ops.maximum(y, 0), 1, -1)]
 
 
+def block(m, kind):
+    """As a 16-bit model has them: a convolution, a norm, a residual from levels, and a ReLU."""
+    x = ops.moveaxis(levels(m, kind, 2, 11, 9, 64), -1, 1)
+    y = ops.cast(primitives.conv(x, weight(m, kind, 64, 64, 3, 3), [1, 1], [(1, 1)] * 2, [1, 1], 1), F16)
+    y = ops.cast(ops.widen(y) * m.weight(F32, 64, 1, 1) * 0.1 - m.weight(F32, 64, 1, 1), F16)
+    return [ops.moveaxis(ops.maximum(y + ops.cast(x * 0.25, F16), 0), 1, -1)]
+
+
 def gated(m, kind):
     x = levels(m, kind, 70, 128)
     return [ops.tanh(ops.linear(x, weight(m, kind, 64, 128))) * ops.linear(x, weight(m, kind, 64, 128))]
@@ -80,6 +88,9 @@ CASES = [
     (linear, warp_specialised(128, 96, 64, warps=8, stages=3, split_k=2)),
     (convolution, pipelined(32, 64, 64, stages=3)),
     (convolution, warp_specialised(64, 64, 64, stages=4)),
+    (linear, warp_specialised(128, 128, 64, stages=3, persistent=1, consumers=2, runs=8)),
+    (linear, warp_specialised(256, 128, 64, warps=8, stages=3)),
+    (block, warp_specialised(128, 128, 64, stages=3, persistent=1, consumers=2, runs=8, halo=3)),
     (gated, pipelined(64, 64, 64, stages=2)),
     (gated, warp_specialised(64, 64, 64, stages=2)),
 ]
@@ -128,6 +139,49 @@ def test_on_a_gpu(program, pick, kind, monkeypatch):
         lambda lowered, weights: CudaRuntime(lowered.plan, weights),
         tf32=kind == "fp8",
     )
+
+
+ROUNDED = [
+    0.5,
+    1.5,
+    -2.5,
+    126.5,
+    127.5,
+    -127.5,
+    254.5,
+    255.5,
+    0.49999997,
+    5e6,
+    -5e6,
+    -2e7,
+    1e30,
+    np.inf,
+    -np.inf,
+    np.nan,
+]
+
+
+@pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_levels_are_rounded_to_even_and_saturate(where):
+    with Tracer() as tracer:
+        maker = Maker(tracer)
+        x = maker.given(np.concatenate([ROUNDED, np.arange(-300, 300, 0.25)]).astype(np.float32))
+        zero = maker.given(np.array(3, np.uint8))
+        ranges = [(None, I8, -127, 127), (ops.full((), -5, I8), I8, -128, 127), (zero, U8, 0, 15), (zero, U8, 0, 255)]
+        outputs = [ops.quantize(x, *each) for each in ranges]
+        graph = tracer.finish([*outputs[:-1], primitives.bitcast(outputs[-1] ^ 128, I8)])
+    sources = "".join(code.source for code in lower(graph, InterpretedBackend(), Options()).plan.kernels)
+    assert "flipped_levels" in sources and "rint" not in sources
+    if where == "gpu":
+        assert_runs_right(graph, maker, CudaBackend(), lambda lowered, weights: CudaRuntime(lowered.plan, weights))
+    else:
+        assert_runs_right(graph, maker, InterpretedBackend(), InterpretedRuntime)
+
+
+def test_an_epilogue_has_one_scale_and_one_bias_however_many_the_model_has():
+    plan = lower(traced(block, "int8")[0], InterpretedBackend(), Options()).plan
+    (source,) = (code.source for code in plan.kernels if code.entry.startswith("conv"))
+    assert ".to(tl.float16).to(tl.float32)" not in source and sorted(plan.weights)[:-2] == [4 * 64] * 2
 
 
 def narrow_weights(m, kind):

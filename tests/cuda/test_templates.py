@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tests.cuda.interpreted import InterpretedBackend, InterpretedRuntime
-from tests.cuda.picks import first, having, last, only, pipelined, warp_specialised
+from tests.cuda.picks import attending, first, having, last, only, pipelined, warp_specialised
 from tests.cuda.programs import PROGRAMS, Maker, assert_runs_right, traced
 from truefuse import ops
 from truefuse.backends.base import Options
@@ -43,6 +43,9 @@ ONLY_AS_PICKED = (
     "divided",
     "residuals",
     "strided",
+    "windows",
+    "three_blocks",
+    "causal_blocks",
     "wide_window",
     "many_sorts",
     "turned",
@@ -78,6 +81,15 @@ WARP_SPECIALISED = [
     ("divided", warp_specialised(64, 64, 128, stages=2)),
     ("gated", warp_specialised(64, 96, 32, stages=3, persistent=1, consumers=2)),
     ("gated", warp_specialised(64, 16, 32, stages=3, split_k=2)),
+    ("residuals", warp_specialised(64, 32, 32, stages=4, split_k=2, runs=8)),
+    ("windows", warp_specialised(128, 96, 32, stages=3, persistent=1, consumers=2, runs=8, halo=3)),
+    ("windows", warp_specialised(128, 64, 32, warps=8, stages=3, halo=3)),
+    ("convolution", warp_specialised(64, 64, 64, stages=2, runs=8, halo=3)),
+    ("enlarged", warp_specialised(64, 64, 32, stages=3, persistent=1, consumers=2, runs=8, halo=2)),
+    ("three_blocks", attending(128, 128)),
+    ("three_blocks", attending(128, 64, 3, persistent=True, ping_pong=True)),
+    ("three_blocks", attending(192, 64, ping_pong=True)),
+    ("causal_blocks", attending(64, 128, persistent=True)),
 ]
 CASES += WARP_SPECIALISED
 CASES += [

@@ -101,7 +101,7 @@ def _as_type(operand: Dequantized, dtype: DType) -> tuple[Value, Factor | None]:
     """Its levels as `dtype`, and their zero point in 32 bits."""
     stored, zero, shift = operand.stored, operand.zero, int(dtype.lowest - operand.stored.dtype.lowest)
     if shift:
-        earlier = _before_sign_change(stored)
+        earlier = before_sign_change(stored)
         stored = _with_other_sign(stored) if earlier is None else earlier
     if zero is None or zero.literal is not None:
         level = shift + int(zero.literal or 0 if zero else 0)
@@ -114,7 +114,7 @@ def _with_other_sign(x: Value) -> Value:
     return primitives.bitcast(x ^ x.dtype.convert(128), U8 if x.dtype is I8 else I8)
 
 
-def _before_sign_change(x: Value) -> Value | None:
+def before_sign_change(x: Value) -> Value | None:
     if is_fn(x, "bitcast") and is_fn(flipped := x.node.inputs[0], "xor"):
         return flipped.node.inputs[0] if number(flipped.node.inputs[1]) == flipped.dtype.convert(128) else None
     return None

@@ -21,7 +21,7 @@ def scaled(sums: Value, scales: Sequence[Factor], facts: Facts) -> Value:
     """Multiplies the scales that are known at build time by each other first."""
     known = [x.spread(sums.dtype, sums.shape) for x in scales if facts.is_constant(x.value)]
     others = [x.spread(sums.dtype, sums.shape) for x in scales if not facts.is_constant(x.value)]
-    joined = [functools.reduce(functools.partial(_once, facts, "mul"), known)] if known else []
+    joined = [functools.reduce(functools.partial(once, facts, "mul"), known)] if known else []
     return functools.reduce(lambda y, factor: y * factor, [*joined, *others], sums)
 
 
@@ -36,29 +36,32 @@ def scale_before_rounding(node: Node, facts: Facts) -> Value | None:
     if node["fn"] != "round" or node.output.dtype is not DType.F32 or not is_fn(ratio := node.inputs[0], "div", "mul"):
         return None
     y, scale = ratio.node.inputs
-    if not _is_repeated_constant(scale, facts) or not _follows_sums(y):
+    if not is_repeated_constant(scale, facts) or not _follows_sums(y):
         return None
     fn = ratio.node["fn"]
-    term, bias = y.node.inputs if is_fn(y, "add") and _is_repeated_constant(y.node.inputs[1], facts) else (y, None)
-    if is_fn(term, "mul") and _is_repeated_constant(term.node.inputs[1], facts) and facts.is_private(y):
-        folded = term.node.inputs[0] * _once(facts, fn, term.node.inputs[1], scale)
-        return primitives.elementwise("round", folded if bias is None else folded + _once(facts, fn, bias, scale))
+    term, bias = y.node.inputs if is_fn(y, "add") and is_repeated_constant(y.node.inputs[1], facts) else (y, None)
+    if is_fn(term, "mul") and is_repeated_constant(term.node.inputs[1], facts) and facts.is_private(y):
+        folded = term.node.inputs[0] * once(facts, fn, term.node.inputs[1], scale)
+        return primitives.elementwise("round", folded if bias is None else folded + once(facts, fn, bias, scale))
     if fn == "mul":
         return None
-    return primitives.elementwise("round", y * _once(facts, "div", primitives.full(y.shape, 1, y.dtype), scale))
+    return primitives.elementwise("round", y * once(facts, "div", primitives.full(y.shape, 1, y.dtype), scale))
 
 
-def _once(facts: Facts, fn: str, a: Value, b: Value) -> Value:
-    """An operation on two broadcasts, done ahead of the broadcast."""
-    node = primitives.elementwise(fn, a, b).node
+def once(facts: Facts, fn: str, *operands: Value) -> Value:
+    """An operation on broadcasts, done ahead of the broadcast. A cast is to float32."""
+    if fn == "cast" and operands[0].dtype is DType.F32:
+        return operands[0]
+    node = (primitives.cast(operands[0], DType.F32) if fn == "cast" else primitives.elementwise(fn, *operands)).node
     for each in (simplify.fold_numbers, simplify.compute_before_broadcast):
         if isinstance(result := each.apply(node, facts), Value):
             return result
     return node.output
 
 
-def _is_repeated_constant(x: Value, facts: Facts) -> bool:
-    return x.node.op in (Op.VIEW, Op.FULL) and facts.is_constant(x)
+def is_repeated_constant(x: Value, facts: Facts) -> bool:
+    """It may be repeated along a dynamic axis."""
+    return x.node.op is Op.FULL or (x.node.op is Op.VIEW and facts.is_constant(x.node.inputs[0]))
 
 
 def _is_sums(node: Node) -> bool:

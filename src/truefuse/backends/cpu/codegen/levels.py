@@ -11,6 +11,7 @@ from typing import TypeVar
 from truefuse.ir import DType
 from truefuse.schedule.body import Apply, Const, Rewriter, Scalar, apply, const
 from truefuse.schedule.kernel import Kernel
+from truefuse.schedule.levels import clipped_levels
 
 K = TypeVar("K", bound=Kernel)
 F32, I32, _BYTES = DType.F32, DType.I32, (DType.I8, DType.U8)
@@ -23,8 +24,8 @@ def shortened(kernel: K) -> K:
 
 def _shorter(x: Scalar) -> Scalar:
     match x:
-        case Apply(fn="cast", args=(real,)) if x.dtype in _BYTES and real.dtype is F32:
-            return _rounded(real, x.dtype) or x
+        case Apply(fn="cast") if clipped := clipped_levels(x):
+            return _rounded(*clipped, x.dtype)
         case Apply(fn="bitcast", args=(Apply(fn="xor", args=(levels, Const(value=128 | -128))),)) if x.dtype in _BYTES:
             if levels.dtype is not x.dtype and (found := _parts(levels)):
                 return _as_levels(found[0], found[1] + int(x.dtype.lowest - levels.dtype.lowest), x.dtype)
@@ -37,27 +38,15 @@ def _shorter(x: Scalar) -> Scalar:
     return x
 
 
-def _rounded(real: Scalar, dtype: DType) -> Scalar | None:
-    """For a whole number that is clipped, with the lower end in the place of a NaN."""
-    match real:
-        case Apply(fn="min", args=(Apply(fn="max", args=(Apply(fn="where") as known, Const() as lo)), Const() as hi)):
-            test, instead, whole = known.args
-        case _:
-            return None
-    if instead is not lo or _operands(test, "ne") != (whole, whole):
-        return None
-    if not dtype.lowest <= lo.value <= hi.value <= dtype.highest or lo.value % 1 or hi.value % 1:
-        return None
+def _rounded(whole: Scalar, lo: float, hi: float, dtype: DType) -> Scalar:
     match whole:
         case Apply(fn="add", args=(Apply(fn="round", args=(ratio,)), Const(value=zero))) if zero in range(-255, 256):
             pass
         case Apply(fn="round", args=(ratio,)):
             zero = 0
         case _:
-            return apply(
-                "cast", apply("nearest", apply("trunc", _clamped(whole, lo.value, hi.value)), dtype=I32), dtype=dtype
-            )
-    return _as_levels(_clamped(ratio, lo.value - zero, hi.value - zero), int(zero), dtype)
+            return apply("cast", apply("nearest", apply("trunc", _clamped(whole, lo, hi)), dtype=I32), dtype=dtype)
+    return _as_levels(_clamped(ratio, lo - zero, hi - zero), int(zero), dtype)
 
 
 def _clamped(x: Scalar, lo: float, hi: float) -> Scalar:

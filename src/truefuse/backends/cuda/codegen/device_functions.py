@@ -37,6 +37,15 @@ def and_or(x, mask, bits):
     # An instruction takes one constant, so the assembler would make two of it.
     return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xea;", "=r,r,r,r", [x, mask, bits], tl.int32, True, 1)
 
+def at_least(x, lowest):
+    # A NaN becomes the other operand.
+    return tl.inline_asm_elementwise("max.f32 $0, $1, $2;", "=f,f,f", [x, lowest], tl.float32, True, 1)
+
+def whole_plus(x, zero):
+    # The last place of this sum counts 1. Only what saturates in any case is too large for that to hold.
+    shifted = tl.inline_asm_elementwise("add.rn.f32 $0, $1, 0f4B400000;", "=f,f", [x], tl.float32, True, 1)
+    return shifted + (zero - 12582912.0)
+
 def times(a, b):
     return a * b
 
@@ -96,6 +105,7 @@ def called_by(statements: str, own: Sequence[str] = ()) -> list[str]:
     """The definitions that `statements` need, directly or not, from among the common ones and a kernel's `own`."""
     found: dict[str, str] = {}
     common = (*_FUNCTIONS.strip().split("\n\n"), *map(_overflow_check, CHECKED_PACKS), *map(_narrow, NARROWINGS))
+    common += (_levels("uint8_levels", "u8"), _levels("int8_levels", "s8"), _levels("flipped_levels", "u8", flips=True))
     known = {text[len("def ") : text.index("(")]: text.strip() for text in (*common, *own)}
     pending = [statements]
     while pending:
@@ -125,6 +135,20 @@ def _narrow(name: str) -> str:
         f"def {name}(x):\n"
         f'    convert: tl.constexpr = "{{ {steps} }}"\n'
         '    return tl.inline_asm_elementwise(convert, "=r,f,f,f,f", [x], tl.uint8, is_pure=True, pack=4)'
+    )
+
+
+def _levels(name: str, kind: str, flips: bool = False) -> str:
+    """A function that rounds and saturates to bytes of that `kind`. If it `flips`, they are then stored less 128."""
+    steps = [".reg .s32 n<4>; .reg .b32 high;", *(f"cvt.rni.s32.f32 n{i}, ${i + 1};" for i in range(4))]
+    steps += [f"cvt.pack.sat.{kind}.s32.b32 {x};" for x in ("high, n3, n2, 0", "$0, n1, n0, high")]
+    if flips:
+        steps.append("xor.b32 $0, $0, 0x80808080;")
+    dtype = "tl.uint8" if kind == "u8" and not flips else "tl.int8"
+    return (
+        f"def {name}(x):\n"
+        f'    convert: tl.constexpr = "{{ {" ".join(steps)} }}"\n'
+        f'    return tl.inline_asm_elementwise(convert, "=r,f,f,f,f", [x], {dtype}, is_pure=True, pack=4)'
     )
 
 

@@ -7,6 +7,10 @@ has a barrier that says when it is ready and one for when it is free again, and 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
+import importlib.metadata
+import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +20,7 @@ from truefuse.backends.cuda.codegen.emitter import Emitter, Term, Tile
 from truefuse.backends.cuda.target import Gpu
 from truefuse.engine.format.plan import TensorMap
 
+SWIZZLED_ROWS = 8
 _PRODUCER_WARPS, _PRODUCER_REGISTERS = 4, 32
 """Registers are handed out by the warp group, so the producer counts as a whole one although one warp works."""
 
@@ -92,9 +97,34 @@ class GluonEmitter(Emitter):
         instruction = [16, columns, 32 // itemsize]
         self.line(f"{name}: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [{warps}, 1], {instruction})")
 
+    def runs_layout(self, name: str, warps: int, vector: int) -> None:
+        """An accumulator's rows, with a run of `vector` columns for each of four threads."""
+
+        def bases(axis: int, first: int, end: int) -> list[list[int]]:
+            return [
+                [0, 1 << bit] if axis else [1 << bit, 0] for bit in range(first.bit_length() - 1, end.bit_length() - 1)
+            ]
+
+        registers, lanes = bases(1, 1, vector) + bases(0, 8, 16), bases(1, vector, 4 * vector) + bases(0, 1, 8)
+        parts = registers, lanes, bases(0, 16, 16 * warps), [], [16 * warps, 4 * vector]
+        self.line(f"{name}: gl.constexpr = gl.DistributedLinearLayout{parts}")
+
     def ring(self, name: str, stages: int, maps: Sequence[TensorMap], filler: TensorMap) -> None:
         dtype, shape = scalars.type_name(filler.dtype), [stages, *tma.as_rows(filler.block)]
         self.line(f"{name} = gl.allocate_shared_memory({dtype}, {shape}, map{maps.index(filler)}.layout)")
+
+    def ring_of_rows(self, name: str, stages: int, filler: TensorMap) -> None:
+        """A ring in which an operand may start at any eighth row, where the swizzling pattern begins again."""
+        *rows, width = filler.block
+        shape, dtype = [stages * math.prod(rows) // SWIZZLED_ROWS, SWIZZLED_ROWS, width], filler.dtype
+        layout = self.shared_layout(dataclasses.replace(filler, block=(SWIZZLED_ROWS, width)))
+        self.line(f"{name} = gl.allocate_shared_memory({scalars.type_name(dtype)}, {shape}, {layout})")
+
+    def rows_of(self, ring: str, filler: TensorMap, stage: Term, first: int, shape: Sequence[int]) -> str:
+        """The part of a `ring_of_rows` that has this `shape`, and starts at the row `first` of a stage."""
+        start = f"{stage} * {math.prod(filler.block[:-1]) // SWIZZLED_ROWS} + {first // SWIZZLED_ROWS}"
+        layout = self.shared_layout(dataclasses.replace(filler, block=tuple(shape)))
+        return f"{ring}.index({start})._reinterpret({scalars.type_name(filler.dtype)}, {list(shape)}, {layout})"
 
     def barriers(self, name: str, count: int, arrivals: int = 1) -> None:
         self.line(f"{name} = gl.allocate_shared_memory(tl.int64, [{count}, 1], hopper.mbarrier.MBarrierLayout())")
@@ -132,6 +162,12 @@ class GluonEmitter(Emitter):
             # no barrier between. A slow warp then reads another number, such as a count of steps, and the block hangs.
             self.line("tl.debug_barrier()")
         self.line(f"gl.warp_specialize([{', '.join(roles)}], {warps}, {registers})")
+
+
+@functools.cache
+def has_rings_of_rows() -> bool:
+    """From 3.8 on, Triton refuses a view of shared memory that is larger than the piece at which it starts."""
+    return not importlib.metadata.version("triton").startswith("3.8")
 
 
 def as_matrix(stage: str, shape: list[int], is_transposed: bool = False) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from truefuse.ir import DType, Number
 from truefuse.ir.scalar import SCALAR_OPS, TRANSCENDENTAL
 from truefuse.schedule.body import NARROWINGS, ROUNDINGS, WIDENINGS, Apply, Const, Scalar, const
+from truefuse.schedule.levels import clipped_levels
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -82,8 +83,8 @@ def spelled(language: str, node: Apply, args: Sequence[str]) -> str:
         return f"{args[0]}.to({type_name(ROUNDINGS[fn])}).to(tl.float32)"
     if fn in WIDENINGS:
         return f"{args[0]}.to({type_name(WIDENINGS[fn])}, bitcast=True).to(tl.float32)"
-    if fn in NARROWINGS:
-        return f"{fn}({args[0]})"
+    if fn in (*NARROWINGS, "whole_plus", "at_least"):
+        return f"{fn}({', '.join(args)})"
     if fn == "cast":
         return converted(args[0], source, dtype)
     if fn.startswith("bitcast"):
@@ -123,6 +124,8 @@ def spelled(language: str, node: Apply, args: Sequence[str]) -> str:
 
 def as_device_function(node: Apply) -> tuple[str, tuple[Scalar, ...]] | None:
     """The device function that computes `node`, at times with its operands, and that function's arguments."""
+    if found := _as_levels(node):
+        return found
     for fn in ("erf", "tanh"):
         if (x := _under(_beside(node, "add", 1), fn)) is not None:
             return f"one_plus_{fn}", (x,)
@@ -137,6 +140,36 @@ def as_device_function(node: Apply) -> tuple[str, tuple[Scalar, ...]] | None:
         if scaled is not None and _beside(scaled, "mul", math.sqrt(0.5)) is x:
             return "gelu", (x,)
     return None
+
+
+def _as_levels(node: Apply) -> tuple[str, tuple[Scalar, ...]] | None:
+    """Rounding and saturating to bytes takes one instruction for two, where a conversion runs at an eighth of the rate."""
+    if node.fn == "bitcast" and node.dtype is DType.I8 and isinstance(flipped := node.args[0], Apply):
+        levels, bits = flipped.args if flipped.fn == "xor" else (None, None)
+        found = _as_levels(levels) if isinstance(levels, Apply) and bits is const(128, DType.U8) else None
+        return ("flipped_levels", found[1]) if found and found[0] == "uint8_levels" else None
+    if (clipped := clipped_levels(node)) is None:
+        return None
+    whole, lo, hi = clipped
+    match whole:
+        case Apply(fn="round", args=(real,)):
+            pass
+        case Apply(fn="add", args=(Apply(fn="round", args=(ratio,)), zero)) if _is_level(zero):
+            real = Apply("whole_plus", DType.F32, ratio, zero)
+        case _:
+            return None
+    # The instruction makes a NaN zero.
+    if lo != 0 or node.dtype is DType.I8:
+        real = Apply("at_least", DType.F32, real, const(lo, DType.F32))
+    if hi != node.dtype.highest:
+        real = Apply("min", DType.F32, real, const(hi, DType.F32))
+    return f"{node.dtype.value}_levels", (real,)
+
+
+def _is_level(x: Scalar) -> bool:
+    if isinstance(x, Const):
+        return x.value in range(-255, 256)
+    return (stored := _under(x, "cast")) is not None and stored.dtype in (DType.I8, DType.U8)
 
 
 def _is_correctable(divisor: Const) -> bool:

@@ -18,6 +18,7 @@ from truefuse.schedule.kernel import Contraction, Vars, extent, flattened, posit
 
 _MOST_AXES = 5
 _LONGEST_SIDE = 256
+_WIDEST_DILATION = 4
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,47 @@ def image(kernel: Contraction, box: tuple[int, ...], depth: int) -> TmaAccess | 
 
 
 @functools.lru_cache(64)
+def halo(kernel: Contraction) -> tuple[Var, int] | None:
+    """The tap that moves a convolution's window down the image, and by how many rows, if the stride there is 1."""
+    if len(kernel.m) < 2 or not isinstance(kernel.a, Load):
+        return None
+    row = sym.coefficient_of(kernel.a.offset, kernel.m[-2])
+    for tap in kernel.k[:-1]:
+        step = sym.coefficient_of(kernel.a.offset, tap)
+        for spacing in range(1, _WIDEST_DILATION + 1):
+            if row is not None and step == spacing * row and isinstance(tap.extent, int):
+                return tap, spacing
+    return None
+
+
+@functools.lru_cache(64)
+def with_halo(kernel: Contraction, found: TmaAccess) -> TmaAccess | None:
+    """An image's box with the rows below it that the other taps of the `halo` read."""
+    if (moving := halo(kernel)) is None or len(found.at) < 3:
+        return None
+    (tap, spacing), block = moving, list(found.tensor_map.block)
+    steps = [sym.coefficient_of(at, tap) for at in found.at]
+    if steps != [*[0] * (len(steps) - 3), spacing, 0, 0] or sym.coefficient_of(found.at[-3], kernel.m[-2]) != 1:
+        return None
+    block[-3] += (sym.hint(tap.extent) - 1) * spacing
+    return TmaAccess(dataclasses.replace(found.tensor_map, block=tuple(block)), found.at)
+
+
+def interleaved(found: TmaAccess, vector: int) -> TmaAccess | None:
+    """A matrix of weights with its rows in another order, so that each thread's sums are runs of `vector` columns.
+
+    Of every eight columns of an accumulator, each of four threads holds two.
+    """
+    x, run = found.tensor_map, 4 * vector
+    if found.is_transposed or len(x.shape) != 2 or sym.mod(x.shape[0], run) != 0 or x.block[0] % run:
+        return None
+    inside, row = (vector // 2, 4, 2), x.strides[0]
+    shape, block = (x.shape[0] // run, *inside, x.shape[1]), (x.block[0] // run, *inside, x.block[1])
+    tensor_map = dataclasses.replace(x, shape=shape, strides=(run * row, 2 * row, vector * row, row, 1), block=block)
+    return TmaAccess(tensor_map, (found.at[0] // run, 0, 0, 0, found.at[1]))
+
+
+@functools.lru_cache(64)
 def best_box(kernel: Contraction, rows: int) -> tuple[int, ...] | None:
     """Powers of two, one for each loop of `m`, that multiply to `rows` and overhang least. Wide boxes win ties."""
     ranges = _masked_ranges(kernel.a) or {}
@@ -215,6 +257,7 @@ def parameter_count(x: TensorMap) -> int:
 def as_rows(block: Sequence[int]) -> list[int]:
     """The block as Triton is told it: a box of pixels lands in shared memory exactly as that many rows would.
 
-    Told the truth, Triton 3.6 passes the tile through registers, which is slower and at times gives wrong sums.
+    Told the truth, Triton 3.6 passes the tile through registers, which is slower and at times gives wrong sums. It
+    takes only powers of two, so of a box with a halo it is told the first few rows. The descriptor says what is copied.
     """
-    return [*[1] * (len(block) - 2), math.prod(block[:-1]), block[-1]]
+    return [*[1] * (len(block) - 2), math.gcd(math.prod(block[:-1]), _LONGEST_SIDE), block[-1]]

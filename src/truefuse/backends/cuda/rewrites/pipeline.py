@@ -9,6 +9,7 @@ from truefuse.backends.cuda.rewrites.horizontal_fusion import fuse_horizontally
 from truefuse.backends.cuda.target import Gpu
 from truefuse.ir import Graph, Op
 from truefuse.passes import simplify
+from truefuse.passes.affine import fold_affine
 from truefuse.passes.quantized import multiply_bytes
 from truefuse.passes.requantize import fold_scales
 from truefuse.passes.rewrite import Rule, rewrite
@@ -26,7 +27,7 @@ def prepare(graph: Graph, gpu: Gpu, in_place: bool = False) -> Graph:
         convolution.merge_narrow_groups,
     )
     graph = multiply_bytes(fuse_horizontally(graph, in_place), functools.partial(quantized.type_to_multiply, gpu))
-    graph = rewrite(fold_upsampling(fold_scales(graph)), reshaping)
+    graph = rewrite(fold_upsampling(fold_scales(fold_affine(graph))), reshaping)
     # These also apply to the layers that those above have made.
     fitting = (
         convolution.pad_channels,

@@ -39,10 +39,10 @@ class OnlineSoftmax:
         self.tiles = sym.ceildiv(kernel.query.extent, queries)
         self.blocks = self.tiles * extent(kernel.batch) * split_kv
 
-    def locate(self) -> tuple[Term, Term, Term]:
-        """This block's tile, its head and its first query."""
+    def locate(self, tile: Term | None = None) -> tuple[Term, Term, Term]:
+        """A tile, by default this block's, with its head and its first query."""
         kernel, e, (head,) = self.kernel, self.e, self.kernel.batch
-        tile = split_k.tile_of_block(e, self.split_kv)
+        tile = tile or split_k.tile_of_block(e, self.split_kv)
         if kernel.causal or kernel.end is not None:
             # The last rows have the most keys, so they start first.
             heads = e.size(head.extent)
@@ -70,7 +70,7 @@ class OnlineSoftmax:
     def _last_visible(self) -> str:
         """Where the keys end, less the tail that a mask hides from every row: padding, or a cache's unfilled part."""
         kernel, e, count = self.kernel, self.e, self.kernel.key.extent
-        if kernel.bias is None or kernel.query in kernel.bias.vars or sym.hint(count) < SHORTEST_TRIMMED:
+        if kernel.bias is None or not trims_keys(kernel):
             return e.size(count).text
         end, pace = e.let(e.as_index("0"), name="end"), min(power_of_two(sym.hint(count)), 2048)
         with e.loop(0, e.size(count), pace) as at:
@@ -128,6 +128,12 @@ class OnlineSoftmax:
     def by_row(self, vector: str) -> str:
         """A value for each query, to broadcast against `acc`."""
         return f"{vector}[:, None]"
+
+
+def trims_keys(kernel: Attention) -> bool:
+    """Whether a block first reads bounds, or a mask that is the same for all queries, to find the keys to skip."""
+    is_shared = kernel.bias is not None and kernel.query not in kernel.bias.vars
+    return kernel.end is not None or (is_shared and sym.hint(kernel.key.extent) >= SHORTEST_TRIMMED)
 
 
 def padded(var: Var) -> int:

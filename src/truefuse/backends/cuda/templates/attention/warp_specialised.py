@@ -6,6 +6,7 @@ its values. Blocks are taken from the last to the first, because only the last c
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from truefuse.backends.cuda.codegen.scalars import type_name
 from truefuse.backends.cuda.codegen.source import Rendered, finish
 from truefuse.backends.cuda.codegen.tma import TmaAccess
 from truefuse.backends.cuda.target import Gpu
-from truefuse.backends.cuda.templates.attention.softmax import OnlineSoftmax, padded, with_one_batch_loop
+from truefuse.backends.cuda.templates.attention.softmax import OnlineSoftmax, padded, trims_keys, with_one_batch_loop
 from truefuse.backends.template import Template
 from truefuse.engine.format.plan import TensorMap
 from truefuse.ir import Size, Var, sym
@@ -29,17 +30,23 @@ from truefuse.schedule.kernel import Attention
 
 _ROWS, _WARPS = 64, 4
 """Those of one consumer."""
-_SHORTEST, _LONG, _WIDEST = 129, 1024, 128
+_SHORTEST, _LONG, _WIDEST = 65, 1024, 128
 _RINGS = ("keys", "values")
 
 
 @dataclass(frozen=True)
 class WarpSpecialisedAttention(Template[Attention, Gpu, Rendered]):
-    """Each 64 of the `queries` have a consumer warp group, and those share the stages."""
+    """Each 64 of the `queries` have a consumer warp group, and those share the stages.
+
+    A `persistent` block takes tile after tile, and fetches for the next during each. With `ping_pong` the consumers
+    take turns at the tensor cores, so that one's softmax falls in another's products.
+    """
 
     queries: int
     keys: int
     stages: int
+    persistent: bool = False
+    ping_pong: bool = False
 
     renders = Attention
 
@@ -70,22 +77,25 @@ class WarpSpecialisedAttention(Template[Attention, Gpu, Rendered]):
     def render(self, kernel: Attention, gpu: Gpu) -> Rendered:
         rings, groups = _rings(kernel, self.keys), WarpGroups(gpu, self.queries // _ROWS, _WARPS)
         kernel, heads = with_one_batch_loop(kernel)
-        main = _AttentionRole(self, kernel)
-        producer, consumer = _AttentionProducer(self, kernel), _AttentionConsumer(self, kernel)
+        main = _AttentionRole(self, kernel, gpu)
+        producer, consumer = _AttentionProducer(self, kernel, gpu), _AttentionConsumer(self, kernel, gpu)
         maps = list(dict.fromkeys(found.tensor_map for found in rings.values()))
-        e, shared = main.e, ["head", "first", "last", "steps"]
+        e, shared = main.e, [] if self.persistent else ["head", "first", "last", "steps"]
         for name, found in rings.items():
             e.ring(name, self.stages, maps, found.tensor_map)
             e.barriers(f"{name}_ready", self.stages)
             e.barriers(f"{name}_free", self.stages, arrivals=groups.consumers)
             shared += [name, f"{name}_ready", f"{name}_free"]
-        main.plan(gpu)
+        if self.ping_pong:
+            e.barriers("turn", groups.consumers)
+            shared.append("turn")
+        main.plan()
         consumer.write()
         producer.write(rings, maps, heads)
         e.warp_specialise(
             groups, producer=producer.e, consumer=consumer.e, maps=len(maps), pointers=len(kernel.args), shared=shared
         )
-        return finish("attention", e, kernel, main.blocks, _WARPS, maps=maps, maxnreg=groups.registers)
+        return finish("attention", e, kernel, main.grid, _WARPS, maps=maps, maxnreg=groups.registers)
 
 
 def _rings(kernel: Attention, keys: int) -> dict[str, TmaAccess]:
@@ -97,13 +107,17 @@ def _rings(kernel: Attention, keys: int) -> dict[str, TmaAccess]:
 class _AttentionRole(OnlineSoftmax):
     e: GluonEmitter
 
-    def __init__(self, template: WarpSpecialisedAttention, kernel: Attention) -> None:
+    def __init__(self, template: WarpSpecialisedAttention, kernel: Attention, gpu: Gpu) -> None:
         super().__init__(kernel, GluonEmitter(kernel), template.queries, template.keys)
-        self.stages = template.stages
+        self.t, self.gpu = template, gpu
+        self.stride = gpu.processors * (2 if template.queries == _ROWS else 1)
+        self.grid = sym.minimum(self.blocks, self.stride) if template.persistent else self.blocks
 
-    def plan(self, gpu: Gpu) -> None:
-        """Finds the tile and its blocks of keys. There is always one, even if the mask hides it all."""
-        e, keys = self.e, self.keys
+    def plan(self) -> None:
+        e = self.e
+        if self.t.persistent:
+            wait_for_inputs(e, self.kernel, self.gpu, self.grid)
+            return
         if self.kernel.end is None:
             # What is read here is one row of a mask.
             e.blocked_layout("coalesced", per_thread=[1, 8], threads=[1, 32], warps=[1, _WARPS], order=[1, 0])
@@ -113,22 +127,40 @@ class _AttentionRole(OnlineSoftmax):
         _, head, start = self.locate()
         if self.kernel.end is not None:
             e.bind_tile(self.kernel.query, start.text, self.queries, 0, 2)
-        wait_for_inputs(e, self.kernel, gpu, self.blocks)
-        begin, end = self.visible(start)
+        wait_for_inputs(e, self.kernel, self.gpu, self.blocks)
+        self._find_keys(head, start)
+        e.has_reduced |= self.kernel.bias is not None
+
+    def _find_keys(self, head: Term, start: Term) -> None:
+        """A tile always has a block of keys, even if the mask hides it all."""
+        e, keys, (begin, end) = self.e, self.keys, self.visible(start)
         e.line(f"head, first = {head}, {start}", f"last = {e.as_index(f'tl.maximum({end} - 1, 0) // {keys} * {keys}')}")
         e.line(f"steps = tl.cast(tl.maximum(last - {begin}, 0) // {keys} + 1, tl.int32)")
-        e.has_reduced |= self.kernel.bias is not None
+
+    @contextlib.contextmanager
+    def _each_tile(self) -> Iterator[Term | None]:
+        """Gives a persistent block's next tile, or its last one again. `taken` counts the steps of the earlier ones."""
+        e = self.e
+        e.line("taken = 0")
+        if not self.t.persistent:
+            e.bind(self.kernel.batch[0], Term("head"))
+            yield None
+            return
+        with e.loop("tl.program_id(0)", count := e.size(self.blocks), self.stride, sealed=True) as tile:
+            self._find_keys(*self.locate(tile)[1:])
+            yield e.let(f"tl.where({tile} + {self.stride} < {count}, {tile} + {self.stride}, {tile})", name="next")
+            e.line("taken += steps")
 
     def _slot(self, step: str) -> tuple[str, str]:
         """The stage that a step uses, and the phase of its barriers."""
-        return f"tl.cast({step}, tl.int32) % {self.stages}", f"tl.cast({step}, tl.int32) // {self.stages} & 1"
+        count = f"tl.cast(taken + {step}, tl.int32)"
+        return f"{count} % {self.t.stages}", f"{count} // {self.t.stages} & 1"
 
 
 class _AttentionProducer(_AttentionRole):
     def write(self, rings: Mapping[str, TmaAccess], maps: Sequence[TensorMap], heads: Mapping[Var, Size]) -> None:
         e, kernel = self.e, self.kernel
-        e.bind(kernel.batch[0], Term("head"))
-        with e.loop("steps") as step:
+        with self._each_tile(), e.loop("steps") as step:
             e.bind(kernel.key, e.let(f"last - {step} * {self.keys}", name="key"))
             stage, phase = self._slot(step.text)
             for name, found in rings.items():
@@ -143,25 +175,55 @@ class _AttentionProducer(_AttentionRole):
 
 class _AttentionConsumer(_AttentionRole):
     def write(self) -> None:
-        e, kernel, start = self.e, self.kernel, f"first + team * {_ROWS}"
+        e, kernel = self.e, self.kernel
         along = min(self.depth, self.width, 64) // 8
         e.blocked_layout("coalesced", per_thread=[1, 8], threads=[32 // along, along], warps=[_WARPS, 1], order=[1, 0])
         e.accumulator_layout("scored", _WARPS, self.keys, kernel.dtype.itemsize)
         e.accumulator_layout("held", _WARPS, self.width, kernel.dtype.itemsize)
-        e.bind(kernel.batch[0], Term("head"))
+        if self.t.persistent:
+            e.line(f"ahead = {self._queries_of(Term(e.as_index('tl.program_id(0)')))}")
+        with self._each_tile() as following:
+            own = self._queries("first") if following is None else "ahead"
+            self._hold_queries(str(own))
+            if following is not None:
+                e.line(f"ahead = {self._queries_of(following)}")
+            with e.in_layout("scored"), e.block():
+                self._attend(self._bind_queries("first"))
+            narrow = f"({self.normalised()}).to({type_name(kernel.dtype)})"
+            with e.block():
+                self._bind_queries("first")
+                e.bind_tile(kernel.width, "0", self.width, 1, 2)
+                result = e.let(f"gl.convert_layout({narrow}, coalesced).to(tl.float32)", (_ROWS, self.width))
+                e.store_results(kernel, result)
+
+    def _hold_queries(self, tile: str) -> None:
+        """Three consumers have no registers to spare for them."""
+        e = self.e
+        if self.queries <= 2 * _ROWS:
+            e.line(f"queries = gl.convert_layout({tile}, gl.DotOperandLayout(0, scored, 2))")
+            return
+        layout = f"NVMMASharedLayout(swizzle_byte_width={min(2 * self.depth, 128)}, element_bitwidth=16)"
+        e.line(f"queries = gl.allocate_shared_memory({tile}.dtype, {[_ROWS, self.depth]}, {layout}, {tile})")
+        e.line("hopper.fence_async_shared()", "tl.debug_barrier()")
+
+    def _bind_queries(self, first: str) -> Term:
+        """In the last tile, all of a consumer's rows may lie past the end."""
+        e, query = self.e, self.kernel.query
+        rows = e.bind_tile(query, f"{first} + team * {_ROWS}", _ROWS, 0, 2, whole=True)
+        if sym.mod(query.extent, self.queries) != 0:
+            e.bind(query, rows, e.let(f"{rows} < {e.size(query.extent)}", rows.shape, "live"))
+        return rows
+
+    def _queries_of(self, tile: Term) -> Term:
+        with self.e.block():
+            return self._queries(self.locate(tile)[2].text)
+
+    def _queries(self, first: str) -> Term:
+        e, kernel = self.e, self.kernel
         with e.block():
-            e.bind_tile(kernel.query, start, _ROWS, 0, 2)
+            self._bind_queries(first)
             e.bind_tile(kernel.depth, "0", self.depth, 1, 2)
-            q = e.operand(kernel.q, kernel.dtype, (_ROWS, self.depth))
-            e.line(f"queries = gl.convert_layout({q}, gl.DotOperandLayout(0, scored, 2))")
-        with e.in_layout("scored"), e.block():
-            self._attend(e.bind_tile(kernel.query, start, _ROWS, 0, 2))
-        narrow = f"({self.normalised()}).to({type_name(kernel.dtype)})"
-        with e.block():
-            e.bind_tile(kernel.query, start, _ROWS, 0, 2)
-            e.bind_tile(kernel.width, "0", self.width, 1, 2)
-            result = e.let(f"gl.convert_layout({narrow}, coalesced).to(tl.float32)", (_ROWS, self.width))
-            e.store_results(kernel, result)
+            return e.operand(kernel.q, kernel.dtype, (_ROWS, self.depth))
 
     def _attend(self, query: Term) -> None:
         e, kernel = self.e, self.kernel
@@ -170,20 +232,32 @@ class _AttentionConsumer(_AttentionRole):
             f"total = gl.zeros(({_ROWS},), tl.float32, gl.SliceLayout(1, scored))",
             f"acc = gl.zeros(({_ROWS}, {self.width}), tl.float32, held)",
         )
-        self._start_scores("0")
+        with self._in_turn("0"):
+            self._start_scores("0")
         with e.block():
             is_ragged = kernel.causal or sym.mod(kernel.key.extent, self.keys) != 0
             weights, _ = self._weigh("0", query, is_ragged, in_flight=0)
         self._keep(weights)
         with e.loop(1, "steps") as step:
-            self._start_scores(step.text)
-            self._start_values(f"{step} - 1")
+            with self._in_turn(step.text):
+                self._start_scores(step.text)
+                self._start_values(f"{step} - 1")
             weights, fade = self._weigh(step.text, query, masked=False, in_flight=1)
             self._end_values(f"{step} - 1")
             e.line(f"acc = acc * {self.by_row(fade.text)}")
             self._keep(weights)
         self._start_values("steps - 1")
         self._end_values("steps - 1")
+
+    @contextlib.contextmanager
+    def _in_turn(self, step: str) -> Iterator[None]:
+        consumers = self.queries // _ROWS
+        if self.t.ping_pong:
+            phase = f"tl.cast(taken + {step}, tl.int32) + ({consumers} - team) // {consumers} & 1"
+            self.e.line(f"hopper.mbarrier.wait(turn.index(team), {phase})")
+        yield
+        if self.t.ping_pong:
+            self.e.line(f"hopper.mbarrier.arrive(turn.index((team + 1) % {consumers}))")
 
     def _await(self, ring: str, step: str) -> None:
         stage, phase = self._slot(step)

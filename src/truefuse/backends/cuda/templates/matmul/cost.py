@@ -15,7 +15,7 @@ def nanoseconds(kernel: Contraction, gpu: Gpu, t: Tiles, consumers: int = 0) -> 
     rates, blocks = gpu.rates, max(sym.hint(t.tile_count(kernel)), 1) * t.split_k
     steps, waves = t.steps(kernel) / t.split_k, math.ceil(blocks / gpu.processors)
     # A step's costs add up, rather than overlap, because fetching and multiplying share shared memory's bandwidth.
-    busy = steps * (_multiply(kernel, gpu, t) + _fetch(kernel, gpu, t, min(blocks, gpu.processors)))
+    busy = steps * (t.taps * _multiply(kernel, gpu, t) + _fetch(kernel, gpu, t, min(blocks, gpu.processors)))
     if not consumers:
         busy *= 1.1
     each_result = kernel.dtype.itemsize / rates.store_bytes + len(kernel.nodes) / rates.epilogue_nodes

@@ -13,12 +13,19 @@ from truefuse.backends.cuda.codegen.emitter import Emitter, power_of_two
 from truefuse.backends.cuda.codegen.source import Rendered
 from truefuse.backends.cuda.target import Gpu
 from truefuse.backends.cuda.templates.matmul import cost
-from truefuse.backends.cuda.templates.matmul.tiles import Tiles, is_exact_float32, shortest_step, suits_tensor_cores
+from truefuse.backends.cuda.templates.matmul.tiles import (
+    Tiles,
+    is_exact_float32,
+    promotes,
+    shortest_step,
+    suits_tensor_cores,
+)
 from truefuse.backends.cuda.templates.matmul.writer import MatmulWriter
 from truefuse.ir import sym
 from truefuse.schedule.kernel import Contraction, extent
 
 _SHORT_SUM, _LINE_BYTES = 256, 128
+_LARGEST_PROMOTED = 24576
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class PipelinedMatmul(Tiles):
     @classmethod
     def candidates(cls, kernel: Contraction, gpu: Gpu, options: Options) -> Iterator[Self]:
         for plain in cls.shapes(kernel, gpu, options.tf32):
+            if promotes(kernel, gpu) and plain.m * plain.n > _LARGEST_PROMOTED:
+                continue
             yield from plain._with_splits(kernel, gpu)
             if plain.suits_tma(kernel, gpu) and (tiles := plain.with_tma(kernel)):
                 yield from tiles._with_splits(kernel, gpu)

@@ -17,11 +17,11 @@ from truefuse.backends.cuda.target import Gpu
 from truefuse.backends.template import Template
 from truefuse.ir import DType, Size, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Load
+from truefuse.schedule.body import Load, Scalar
 from truefuse.schedule.gates import NARROWEST_GATE
 from truefuse.schedule.kernel import Contraction, Vars, extent
 
-_SMALL_TILE = 4096
+SMALL_TILE = 4096
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Tiles(Template[Contraction, Gpu, Rendered]):
 
     With `split_k`, that many blocks share a tile's sum. With `tma`, TMA fetches the operands, and a convolution's tile
     is a `box` of pixels. With `tma_store` it stores the result too. With `persistent`, that many blocks stay on each
-    multiprocessor and take tile after tile. In a gated layer, `n` counts the columns of all the gates.
+    multiprocessor and take tile after tile. In a gated layer, `n` counts the columns of all the gates. A step does
+    `taps` rows of a convolution's window from one box with a halo, so that the image is fetched that much less often.
     """
 
     m: int
@@ -44,6 +45,7 @@ class Tiles(Template[Contraction, Gpu, Rendered]):
     box: tuple[int, ...] = ()
     persistent: int = 0
     tma_store: bool = False
+    taps: int = 1
 
     renders = Contraction
 
@@ -71,7 +73,7 @@ class Tiles(Template[Contraction, Gpu, Rendered]):
             area, steps, stage = rows * columns, math.ceil(k / depth), (rows + columns) * depth * itemsize
             if any(side > max(power_of_two(size), 16) for side, size in ((rows, m), (columns, n), (depth, k))):
                 continue
-            if promotes(kernel, gpu) and (area > 24576 or depth > 256):
+            if promotes(kernel, gpu) and depth > 256:
                 continue
             if area > (32768 if gpu.has_warpgroups else 16384) or (columns % 3 == 0 and rows < 64):
                 continue
@@ -112,30 +114,38 @@ class Tiles(Template[Contraction, Gpu, Rendered]):
     @property
     def method(self) -> tuple[object, ...]:
         """What sets tiles apart, other than their sizes."""
-        return type(self), self.tma, self.split_k > 1, self.persistent
+        return type(self), self.tma, self.split_k > 1, self.persistent, self.taps
 
     def steps(self, kernel: Contraction) -> int:
-        return math.ceil(sym.hint(extent(kernel.k)) / self.k)
+        return math.ceil(sym.hint(extent(kernel.k)) / (self.k * self.taps))
 
     def stage_bytes(self, kernel: Contraction) -> int:
-        return (self.m + self.n) * self.k * kernel.dtype.itemsize
+        image = self.left(kernel) if self.taps > 1 else None
+        rows = math.prod(image.tensor_map.block[:-1]) if image else self.m
+        return (rows + self.taps * self.n) * self.k * kernel.dtype.itemsize
 
     @property
     def widths(self) -> list[int]:
         return [1 << bit for bit in reversed(range(self.n.bit_length())) if self.n >> bit & 1]
+
+    @property
+    def band(self) -> int:
+        """The rows whose sums are promoted together: as many as one instruction takes, unless the tile is narrow."""
+        return min(self.m, 16 * self.warps * max(128 // power_of_two(self.n), 1))
 
     def tile_count(self, kernel: Contraction) -> Size:
         rows = zip((var.extent for var in kernel.m), self.box) if self.box else [(extent(kernel.m), self.m)]
         columns = extent(kernel.n), self.n // gates_held(kernel)
         return extent(kernel.batch) * sym.product(sym.ceildiv(*side) for side in (*rows, columns))
 
-    def has_room(self, kernel: Contraction, gpu: Gpu) -> bool:
-        """Whether the epilogue's operands can wait in registers while the sum runs."""
-        return self.m * self.n <= _SMALL_TILE
+    def preloaded(self, kernel: Contraction, gpu: Gpu) -> list[Scalar]:
+        """The parts of the epilogue whose loads can wait in registers while the sum runs."""
+        return [store.value for store in kernel.stores if self.m * self.n <= SMALL_TILE]
 
     def left(self, kernel: Contraction) -> TmaAccess | None:
         if self.box:
-            return _typed(kernel, tma.image(kernel, self.box, self.k))
+            found = tma.image(kernel, self.box, self.k)
+            return _typed(kernel, tma.with_halo(kernel, found) if found and self.taps > 1 else found)
         return _typed(kernel, tma.operand(kernel.a, *_axes(kernel, kernel.m, kernel.k, self.m, self.k)))
 
     def right(self, kernel: Contraction, width: int) -> TmaAccess | None:

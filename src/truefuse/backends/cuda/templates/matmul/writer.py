@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from truefuse.backends.cuda.codegen import scalars, split_k
+from truefuse.backends.cuda.codegen import scalars, split_k, tma
 from truefuse.backends.cuda.codegen.dependent_launch import preload, wait_for_inputs
 from truefuse.backends.cuda.codegen.emitter import Emitter, Term
 from truefuse.backends.cuda.codegen.serpentine import in_either_order
@@ -51,10 +51,12 @@ class MatmulWriter:
         self.sum_type = scalars.type_name(kernel.sum_dtype)
         self.maps: list[TensorMap] = []
         self.corner: dict[Var, Size] = {}
-        self.depth = extent(kernel.k)
+        self.tap = halo[0] if tiles.taps > 1 and (halo := tma.halo(kernel)) else None
+        stepped = tuple(var for var in kernel.k if var is not self.tap)
+        self.depth = extent(stepped)
         self.step, self.lane = sym.loop_var("step", sym.ceildiv(self.depth, tiles.k)), sym.loop_var("k", tiles.k)
         shared, (self.batch, self.m) = flattened(batch=kernel.batch, m=() if tiles.box else kernel.m)
-        shared |= merged(kernel.k, self.step * tiles.k + self.lane)
+        shared |= merged(stepped, self.step * tiles.k + self.lane)
         self.strips = []
         for i, width in enumerate(tiles.widths):
             var = sym.loop_var(f"n{i}", extent(kernel.n))
@@ -85,9 +87,8 @@ class MatmulWriter:
 
     def _early(self) -> list[Scalar]:
         """The results whose loads go ahead of the sum."""
-        if not self.t.has_room(self.kernel, self.gpu):
-            return []
-        return [store.value for strip in self.strips for store in strip.kernel.stores]
+        found = self.t.preloaded(self.kernel, self.gpu)
+        return [body.substitute(x, strip.mapping) for strip in self.strips for x in found]
 
     @contextlib.contextmanager
     def _each_tile(self, first: str = "tl.program_id(0)", pace: int = 1, options: str = "") -> Iterator[Term]:
@@ -180,11 +181,12 @@ class MatmulWriter:
         self._bind_side(strip.var, self.corner[strip.var], self.columns, Term(f"{lanes} % {each}", lanes.shape))
         self._bind_side(self.kernel.gates[0], 0, self.gates, Term(f"{lanes} // {each}", lanes.shape))
 
-    def _through_map(self, strip: Strip, found: TmaAccess) -> tuple[str, str]:
+    def _through_map(self, strip: Strip, found: TmaAccess, tap: int = 0) -> tuple[str, str]:
         """The name of the descriptor, and the position of this tile in it."""
         if found.tensor_map not in self.maps:
             self.maps.append(found.tensor_map)
-        at = (sym.recombine(sym.substitute(sym.substitute(x, strip.mapping), self.corner)) for x in found.at)
+        corner = self.corner if self.tap is None else self.corner | {self.tap: tap}
+        at = (sym.recombine(sym.substitute(sym.substitute(x, strip.mapping), corner)) for x in found.at)
         coordinates = ", ".join(f"tl.cast({self.e.size(x)}, tl.int32)" for x in at)
         return f"map{self.maps.index(found.tensor_map)}", f"[{coordinates}]"
 
@@ -222,9 +224,9 @@ class MatmulWriter:
                 self._sum_without_holes(strip, (height, strip.width))
 
     def _sum_without_holes(self, strip: Strip, shape: tuple[int, int]) -> None:
-        e, k = self.e, sym.loop_var("again", self.depth)
+        e, k = self.e, sym.loop_var("again", extent(self.kernel.k))
         total = e.let(e.spread(e.value(body.const(0, DType.F32)), shape), shape, "total")
-        with e.loop(e.size(self.depth)) as at:
+        with e.loop(e.size(k.extent)) as at:
             e.bind(k, at)
             e.line(f"{total} += {e.value(body.substitute(self.kernel.term, strip.mapping | merged(self.kernel.k, k)))}")
         e.store_results(strip.kernel, total)
