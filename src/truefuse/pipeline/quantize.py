@@ -47,14 +47,15 @@ class QuantizedBuild:
     def __init__(
         self, model: BuildInput, settings: Settings, how: Quantize, build: Callable[[BuildInput, Settings], Built]
     ) -> None:
-        target = backend_for(settings.device, arch=settings.arch, device_index=settings.device_index).target
+        backend = backend_for(settings.device, arch=settings.arch, device_index=settings.device_index)
+        target = backend.target
         if how.scheme == "fp8" and not target.has_fp8:
             raise UnsupportedError(
                 f"{target.arch} cannot multiply fp8, which takes a GPU from sm_89 on; quantise to 'int8'"
             )
         self.started, self.how, self.build = time.perf_counter(), how, build
         self.settings, self.model = dataclasses.replace(settings, quantize=None), model
-        self.quantizer = Quantizer(model.graph, model.parameters, how)
+        self.quantizer = Quantizer(model.graph, model.parameters, how, backend.home)
         self.budget = math.inf if how.budget is None else how.budget
         self.held_out: list[Feed] = []
         self.saved: dict[str, float] = {}

@@ -9,6 +9,8 @@ import numpy as np
 
 from truefuse import ops
 from truefuse.ir import DType, Value, sym
+from truefuse.quantization.arrays import beside, cast, library
+from truefuse.verify.reference import Tensor
 
 _SAMPLE, _FEWEST_ROWS = 1 << 15, 64
 """How many elements are taken from a tensor on each call, in at least so many rows."""
@@ -51,10 +53,13 @@ def summary(x: Value, axis: int) -> Value:
 
 @dataclass
 class Observer:
-    """Gathers one tensor's summaries in memory that does not grow. Each call has an equal chance to be among `rows`."""
+    """Gathers one tensor's summaries in memory that does not grow. Each call has an equal chance to be among `rows`.
+
+    Once all are added, the `rows` may be moved to a device.
+    """
 
     ends: np.ndarray = field(default_factory=lambda: np.zeros((2, 1), np.float32))
-    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    rows: Tensor = field(default_factory=lambda: np.zeros(0, np.float32))
     calls: int = 0
 
     def add(self, summary: np.ndarray) -> None:
@@ -68,7 +73,7 @@ class Observer:
         self.rows[random.choice(len(self.rows), len(taken), replace=False)] = taken
 
     def smoothed(self, factors: np.ndarray) -> Observer:
-        return Observer(self.ends / factors, self.rows / factors, self.calls)
+        return Observer(self.ends / factors, self.rows / beside(self.rows, factors), self.calls)
 
     def fp8_scale(self) -> np.ndarray:
         return np.array(max(np.abs(self.ends).max(), _LEAST_SCALE) * _HEADROOM / DType.F8E4M3.largest, np.float32)
@@ -77,17 +82,17 @@ class Observer:
         """For the clipping of least squared error. Zero is one of the levels, so padding is exact."""
         least, greatest = float(self.ends.min()), float(self.ends.max())
         whole = max((greatest - least) / 255, _LEAST_SCALE)
-        values, zero = np.concatenate([self.rows, self.ends]), round(-least / whole)
+        values, zero = library(self.rows).concatenate([self.rows, beside(self.rows, self.ends)]), round(-least / whole)
         scales = [whole * share for share in clippings]
-        errors = [np.square(_in_range(values, scale, zero) - values).sum() for scale in scales]
+        errors = [float(((_in_range(values, scale, zero) - values) ** 2).sum()) for scale in scales]
         return np.array(scales[np.argmin(errors)], np.float32), np.array(zero, np.uint8)
 
-    def rounded(self, scale: np.ndarray, zero: np.ndarray | None = None) -> np.ndarray:
+    def rounded(self, scale: np.ndarray, zero: np.ndarray | None = None) -> Tensor:
         """Its rows after rounding to uint8, or with no `zero` to fp8."""
         if zero is None:
-            return (self.rows / scale).astype(DType.F8E4M3.numpy).astype(np.float32) * scale
+            return cast(cast(self.rows / float(scale), DType.F8E4M3), DType.F32) * float(scale)
         return _in_range(self.rows, float(scale), int(zero))
 
 
-def _in_range(values: np.ndarray, scale: float, zero: int) -> np.ndarray:
-    return np.clip(np.rint(values / scale), -zero, 255 - zero) * scale
+def _in_range(values: Tensor, scale: float, zero: int) -> Tensor:
+    return (values / scale).round().clip(-zero, 255 - zero) * scale

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from truefuse.quantization.arrays import squares
 from truefuse.quantization.settings import Metric
+from truefuse.verify.reference import Tensor
 
 Outputs = list[np.ndarray]
 
@@ -26,8 +28,10 @@ def error_of(calls: Iterable[tuple[Outputs, Outputs]], metric: Metric | None) ->
     return math.inf if math.isnan(error) else error
 
 
-def relative(got: np.ndarray, want: np.ndarray) -> float:
-    return error_of([([got], [want])], None)
+def relative(got: Tensor, want: Tensor) -> float:
+    """For finite floats, on any device."""
+    size = float(squares(want).sum())
+    return math.sqrt(float(squares(got - want).sum()) / size) if size else 0.0
 
 
 def _difference_and_size(got: np.ndarray, want: np.ndarray) -> tuple[float, float]:

@@ -12,28 +12,35 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from truefuse import ops
-from truefuse.ir import DType, Graph, Node, Op, Source, Value, interpret
+from truefuse.ir import DType, Graph, Node, Op, Source, Tracer, Value
 from truefuse.ir.quantized import LAYER_OPS, is_rounded, weight_position
 from truefuse.passes.rewrite import Facts, Rule, rewrite
 from truefuse.quantization import activations, smoothing
 from truefuse.quantization.activations import Observer
+from truefuse.quantization.arrays import is_finite, library, on_host
 from truefuse.quantization.choices import Choices
 from truefuse.quantization.errors import relative
 from truefuse.quantization.layers import Layer, find_layers
 from truefuse.quantization.settings import Quantize
 from truefuse.quantization.weights import QuantizedMatrix, lost_mean, on_grid, smoothed, spread_rows
-from truefuse.weights import Parameters
+from truefuse.verify.reference import Tensor
+from truefuse.weights import Home, Parameters
+from truefuse.weights.store import packer_for
 
 SWITCHES = "truefuse.quantized"
 """The input of a switchable graph, with a boolean for each of `found`."""
 
 
 class Quantizer:
-    """Set `choices`, or `calibrate`, and then `round_weights`. `parameters` has the model's and those that it adds."""
+    """Set `choices`, or `calibrate`, and then `round_weights`. `parameters` has the model's and those that it adds.
 
-    def __init__(self, graph: Graph, parameters: Parameters, how: Quantize) -> None:
+    The arithmetic is done as weights are packed: by the model's framework on the device `home`, or else by NumPy.
+    """
+
+    def __init__(self, graph: Graph, parameters: Parameters, how: Quantize, home: Home) -> None:
         self.graph, self.parameters, self.choices = graph, dict(parameters), Choices()
         self.found, self._unfit = find_layers(graph, how)
+        self._packer = packer_for(parameters, home)
         self._matrices: dict[Value, QuantizedMatrix] = {}
         self._readers: dict[Value, list[Layer]] = defaultdict(list)
         for layer in self.found:
@@ -59,53 +66,22 @@ class Quantizer:
     def observing(self) -> Graph:
         """The float graph, with an output for each of `observers`."""
         read = [activations.summary(x, self._readers[x][0].channel_axis) for x in self.observers]
-        earlier = set(self.graph.nodes)
-        added = [node for node in Graph.of(read).nodes if node not in earlier]
-        names = tuple(f"summary{i}" for i in range(len(read)))
+        earlier, tracer = set(self.graph.nodes), Tracer()
+        tracer.inputs += self.graph.inputs
+        tracer.nodes += (*self.graph.nodes, *(node for node in Graph.of(read).nodes if node not in earlier))
         layouts = {name: order for name, order in self.graph.layouts.items() if name in self.graph.input_names}
-        return Graph(self.graph.inputs, (*self.graph.nodes, *added), tuple(read), names, layouts)
+        return tracer.finish(read, [f"summary{i}" for i in range(len(read))], layouts)
 
     def calibrate(self) -> None:
         """From what the `observers` have seen."""
-        for x, seen in self.observers.items():
-            readers, arrays = self._readers[x], dict[str, np.ndarray]()
-            first = readers[0]
-            if not (seen.calls and np.isfinite(seen.ends).all()):
-                self.leave(
-                    readers if first.has_range else (), "its input has a NaN or an infinity on the calibration data"
-                )
-                continue
-            weights = [spread_rows(self._array(layer)) for layer in readers] if self._may_smooth(readers) else []
-            if weights and all(np.isfinite(each).all() for each in weights):
-                factors = smoothing.factors(seen, weights, first.kind, functools.partial(_rounded_rows, first))
-                if factors is not None:
-                    arrays["smoothing"], seen = factors, seen.smoothed(factors)
-            if first.has_range:
-                arrays |= zip(("scale", "zero"), [seen.fp8_scale()] if first.kind == "fp8" else seen.scale_and_zero())
-            if first.node.op is Op.CONV:
-                arrays["mean"] = seen.rows.mean(0)
-            self.choices.inputs[first.position] = arrays
-            self.choices.input_errors[first.position] = relative(_rounded_rows(first, seen), seen.rows)
+        with self._packer.working():
+            for x, seen in self.observers.items():
+                self._calibrate(self._readers[x], seen)
 
     def round_weights(self) -> None:
-        for layer in self.layers:
-            arrays = self._input_arrays(layer)
-            self.parameters.update((self._name(layer, key), array) for key, array in arrays.items())
-            if layer.rows in self._matrices and "mean" not in arrays:
-                continue
-            if not np.isfinite(array := self._array(layer)).all():
-                self.leave([layer], "its weights have a NaN or an infinity")
-                continue
-            factors = arrays.get("smoothing")
-            if "mean" in arrays:
-                filters = smoothed(array, factors)
-                self.parameters[_bias_name(layer)] = lost_mean(
-                    filters, layer.kind, arrays["mean"], layer.node["groups"]
-                )
-            if layer.rows not in self._matrices:
-                matrix = QuantizedMatrix.of(f"truefuse.matrix{layer.position}", array, layer.kind, factors)
-                self._matrices[layer.rows] = matrix
-                self.parameters.update(matrix.arrays)
+        with self._packer.working():
+            for layer in self.layers:
+                self._round(layer)
 
     def error_of(self, layer: Layer) -> float | None:
         """What rounding does to its operands."""
@@ -129,16 +105,52 @@ class Quantizer:
         switches = Node(Op.INPUT, [], {"name": SWITCHES}, [(DType.BOOL, (len(self.found),))]).output
         return self._rewritten(dataclasses.replace(self.graph, inputs=(*self.graph.inputs, switches)), switches)
 
+    def _calibrate(self, readers: Sequence[Layer], seen: Observer) -> None:
+        first, arrays = readers[0], dict[str, np.ndarray]()
+        if not (seen.calls and is_finite(seen.ends)):
+            self.leave(readers if first.has_range else (), "its input has a NaN or an infinity on the calibration data")
+            return
+        seen = dataclasses.replace(seen, rows=self._packer.placed(seen.rows))
+        weights = [spread_rows(self._array(layer)) for layer in readers] if self._may_smooth(readers) else []
+        if weights and all(map(is_finite, weights)):
+            factors = smoothing.factors(seen, weights, first.kind, functools.partial(_rounded_rows, first))
+            if factors is not None:
+                arrays["smoothing"], seen = factors, seen.smoothed(factors)
+        if first.has_range:
+            arrays |= zip(("scale", "zero"), [seen.fp8_scale()] if first.kind == "fp8" else seen.scale_and_zero())
+        if first.node.op is Op.CONV:
+            arrays["mean"] = on_host(seen.rows.mean(0))
+        self.choices.inputs[first.position] = arrays
+        self.choices.input_errors[first.position] = relative(_rounded_rows(first, seen), seen.rows)
+
+    def _round(self, layer: Layer) -> None:
+        arrays = self._input_arrays(layer)
+        self.parameters.update((self._name(layer, key), array) for key, array in arrays.items())
+        if layer.rows in self._matrices and "mean" not in arrays:
+            return
+        if not is_finite(array := self._array(layer)):
+            self.leave([layer], "its weights have a NaN or an infinity")
+            return
+        factors = arrays.get("smoothing")
+        if "mean" in arrays:
+            filters = smoothed(array, factors)
+            self.parameters[_bias_name(layer)] = lost_mean(filters, layer.kind, arrays["mean"], layer.node["groups"])
+        if layer.rows not in self._matrices:
+            name = f"truefuse.matrix{layer.position}"
+            matrix = QuantizedMatrix.of(name, array, layer.kind, factors, self._packer.source)
+            self._matrices[layer.rows] = matrix
+            self.parameters.update(matrix.arrays)
+
     def _may_smooth(self, readers: Sequence[Layer]) -> bool:
         """A weight that two layers share cannot be smoothed for either. Fp8 has no need of it."""
         gains = readers[0].kind == "int4" or readers[0].scheme == "int8"
         is_dense = all(x.node.op is not Op.GATHER and x.node.attrs.get("groups", 1) == 1 for x in readers)
         return gains and is_dense and all(self._uses[x.rows] == 1 for x in readers)
 
-    def _array(self, layer: Layer) -> np.ndarray:
+    def _array(self, layer: Layer) -> Tensor:
         """A filter is stored as it is summed, with its channels last."""
-        (array,) = interpret(Graph.of([layer.rows]), (), self.parameters)
-        return np.moveaxis(array, 1, -1).reshape(len(array), -1)
+        array = self._packer.placed(next(self._packer.results([layer.rows.node])))
+        return library(array).moveaxis(array, 1, -1).reshape(len(array), -1)
 
     def _input_key(self, layer: Layer) -> int:
         return self._readers[layer.input][0].position
@@ -226,7 +238,7 @@ def _bias_name(layer: Layer) -> str:
     return f"truefuse.bias{layer.position}"
 
 
-def _rounded_rows(layer: Layer, seen: Observer) -> np.ndarray:
+def _rounded_rows(layer: Layer, seen: Observer) -> Tensor:
     """What the layer makes of the sample of its input, with no clipping."""
     if layer.has_range:
         return seen.rounded(seen.fp8_scale()) if layer.kind == "fp8" else seen.rounded(*seen.scale_and_zero([1]))

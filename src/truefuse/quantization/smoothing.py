@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from truefuse.quantization.activations import Observer
+from truefuse.quantization.arrays import on_host, squares
 from truefuse.quantization.weights import on_grid, smoothed
+from truefuse.verify.reference import Tensor
 
 _STRENGTHS = (0.25, 0.5, 0.75)
 _WORTHWHILE = 0.9
@@ -20,21 +22,21 @@ _WIDEST_RATIO = 1e3
 
 
 def factors(
-    seen: Observer, weights: Sequence[np.ndarray], kind: str, rounded: Callable[[Observer], np.ndarray]
+    seen: Observer, weights: Sequence[Tensor], kind: str, rounded: Callable[[Observer], Tensor]
 ) -> np.ndarray | None:
     """None if smoothing is no help. `weights` has some rows of each layer that reads the input.
 
     The errors of the two operands are taken to be independent, so each counts by the size of what it is multiplied by.
     """
-    powers = np.square(seen.rows, dtype=np.float64).mean(0)
+    powers = on_host(squares(seen.rows).mean(0))
     sizes = np.sqrt(powers) if kind == "int4" else np.abs(seen.ends).max(0)
     if not sizes.any():
         return None
     # A channel that happened to be quiet on the calibration data must not be made louder than the usual one.
     sizes = np.clip(sizes / np.median(sizes[sizes > 0]), 1, _WIDEST_RATIO)
 
-    def by_channel(x: np.ndarray) -> np.ndarray:
-        return np.square(x, dtype=np.float64).reshape(-1, len(sizes)).mean(0)
+    def by_channel(x: Tensor) -> np.ndarray:
+        return on_host(squares(x).reshape(-1, len(sizes)).mean(0))
 
     def error(each: np.ndarray) -> float:
         smooth, total = seen.smoothed(each), 0.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -9,12 +10,16 @@ import numpy as np
 
 from truefuse import ops
 from truefuse.ir import DType, Value
+from truefuse.quantization.arrays import beside, cast, joined, library, on_host
 from truefuse.quantization.errors import relative
+from truefuse.verify.reference import Tensor
+from truefuse.weights import WeightSource
 
 GROUP = 64
 """So many int4 levels along a row share a scale and an offset."""
 _HALF = GROUP // 2
-_AT_A_TIME = 1 << 18
+_HOST_CHUNK, _DEVICE_CHUNK = 1 << 18, 1 << 26
+"""So many weights are rounded at a time."""
 _SAMPLED_ROWS = 128
 
 
@@ -24,20 +29,27 @@ class QuantizedMatrix:
 
     shape: tuple[int, int]
     kind: str
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, WeightSource]
     error: float
 
     @staticmethod
-    def of(name: str, matrix: np.ndarray, kind: str, smoothing: np.ndarray | None = None) -> QuantizedMatrix:
-        """Each column is first multiplied by the `smoothing` of its input channel."""
+    def of(
+        name: str,
+        matrix: Tensor,
+        kind: str,
+        smoothing: np.ndarray | None = None,
+        keep: Callable[[Tensor], WeightSource] = np.asarray,
+    ) -> QuantizedMatrix:
+        """Rounds it where it lies, each column times the `smoothing` of its channel. `keep` makes the parameters."""
 
-        def rounded(start: int) -> dict[str, np.ndarray]:
+        def rounded(start: int) -> dict[str, Tensor]:
             return _ROUNDINGS[kind](smoothed(matrix[start : start + step], smoothing))
 
-        step = max(_AT_A_TIME // matrix.shape[1], 1)
+        step = max((_HOST_CHUNK if str(matrix.device) == "cpu" else _DEVICE_CHUNK) // matrix.shape[1], 1)
         with ThreadPoolExecutor() as pool:
-            parts = list(pool.map(rounded, range(0, len(matrix), step)))
-        arrays = {f"{name}.{key}": np.concatenate([part[key] for part in parts]) for key in parts[0]}
+            # A framework has threads of its own, and a stream for each of ours.
+            parts = list((pool.map if library(matrix) is np else map)(rounded, range(0, len(matrix), step)))
+        arrays = {f"{name}.{key}": keep(joined([part[key] for part in parts])) for key in parts[0]}
         sample = smoothed(spread_rows(matrix), smoothing)
         return QuantizedMatrix(
             (matrix.shape[0], matrix.shape[1]), kind, arrays, relative(on_grid(sample, kind), sample)
@@ -61,59 +73,63 @@ def kind_for(scheme: str, width: int) -> str:
     return "int8" if kind == "int4" and width % GROUP else kind
 
 
-def smoothed(rows: np.ndarray, factors: np.ndarray | None) -> np.ndarray:
+def smoothed(rows: Tensor, factors: np.ndarray | None) -> Tensor:
     """In float32, times the factor of each input channel. A filter's row has the channels once for each tap."""
-    wide = rows.astype(np.float32)
-    return wide if factors is None else wide * np.tile(factors, rows.shape[1] // len(factors))
+    wide = cast(rows, DType.F32)
+    return wide if factors is None else wide * beside(rows, np.tile(factors, rows.shape[1] // len(factors)))
 
 
-def lost_mean(filters: np.ndarray, kind: str, mean: np.ndarray, groups: int) -> np.ndarray:
+def lost_mean(filters: Tensor, kind: str, mean: np.ndarray, groups: int) -> np.ndarray:
     """What rounding takes from each filter's result where the input's channels have their `mean`."""
     lost = (filters - on_grid(filters, kind)).reshape(groups, len(filters) // groups, -1, len(mean) // groups)
-    return np.einsum("gotc,gc->go", lost, mean.reshape(groups, -1)).reshape(-1).astype(np.float32)
+    return on_host((lost * beside(lost, mean.reshape(groups, 1, 1, -1))).sum((2, 3))).reshape(-1)
 
 
-def spread_rows(matrix: np.ndarray) -> np.ndarray:
-    return matrix[:: -(-len(matrix) // _SAMPLED_ROWS)].astype(np.float32)
+def spread_rows(matrix: Tensor) -> Tensor:
+    return cast(matrix[:: -(-len(matrix) // _SAMPLED_ROWS)], DType.F32)
 
 
-def on_grid(rows: np.ndarray, kind: str) -> np.ndarray:
+def on_grid(rows: Tensor, kind: str) -> Tensor:
     """What `rows` become when they are rounded and dequantised."""
     levels, scales, *offsets = _ROUNDINGS[kind](rows).values()
     if not offsets:
-        return levels.astype(np.float32) * scales
+        return cast(levels, DType.F32) * scales
     pairs = levels.reshape(len(rows), -1, _HALF)
-    return (np.concatenate([pairs & 15, pairs >> 4], 2) * scales[..., None] + offsets[0][..., None]).reshape(rows.shape)
+    nibbles = library(rows).concatenate([pairs & 15, pairs >> 4], 2)
+    return (nibbles * scales[..., None] + offsets[0][..., None]).reshape(rows.shape)
 
 
-def _to_fp8(rows: np.ndarray) -> dict[str, np.ndarray]:
-    top = np.float32(DType.F8E4M3.largest)
-    scales = np.abs(rows).max(1, keepdims=True) / top
-    levels = np.clip(rows / np.where(scales > 0, scales, np.float32(1)), -top, top)
-    return {"levels": levels.astype(DType.F8E4M3.numpy), "scales": scales}
+def _to_fp8(rows: Tensor) -> dict[str, Tensor]:
+    scales = _row_scales(rows, top := DType.F8E4M3.largest)
+    return {"levels": cast(_divided(rows, scales).clip(-top, top), DType.F8E4M3), "scales": scales}
 
 
-def _to_int8(rows: np.ndarray) -> dict[str, np.ndarray]:
-    """Symmetric, with a scale for each row."""
-    scales = np.abs(rows).max(1, keepdims=True) / np.float32(127)
-    return {"levels": _levels(rows, scales, -127, 127).astype(np.int8), "scales": scales}
+def _to_int8(rows: Tensor) -> dict[str, Tensor]:
+    scales = _row_scales(rows, 127)
+    return {"levels": cast(_divided(rows, scales).round().clip(-127, 127), DType.I8), "scales": scales}
 
 
-def _to_int4(rows: np.ndarray) -> dict[str, np.ndarray]:
+def _to_int4(rows: Tensor) -> dict[str, Tensor]:
     """A group's first half is in its bytes' low nibbles, so that neighbouring levels lie in neighbouring bytes."""
-    groups = rows.reshape(len(rows), -1, GROUP)
-    offsets = groups.min(2, keepdims=True)
-    levels = _levels(groups - offsets, (groups.max(2, keepdims=True) - offsets) / np.float32(15), 0, 15)
+    xp, groups = library(rows), rows.reshape(len(rows), -1, GROUP)
+    offsets = xp.amin(groups, 2, keepdims=True)
+    levels = _divided(groups - offsets, (xp.amax(groups, 2, keepdims=True) - offsets) * (1 / 15)).round().clip(0, 15)
     # The line of least squared error through these levels lies a little inside the extremes.
-    centred = levels - levels.mean(2, keepdims=True)
-    scales = (centred * groups).sum(2) / np.maximum((centred * centred).sum(2), np.float32(1e-6))
-    offsets = groups.mean(2) - scales * levels.mean(2)
-    low, high = np.split(levels.astype(np.uint8), 2, axis=2)
-    return {"levels": (low | high << 4).reshape(len(rows), -1), "scales": scales, "offsets": offsets}
+    middle = levels.mean(2)
+    centred = levels - middle[..., None]
+    scales = (centred * groups).sum(2) / (centred * centred).sum(2).clip(1e-6, None)
+    nibbles = cast(levels, DType.U8)
+    pairs = nibbles[..., :_HALF] | nibbles[..., _HALF:] << 4
+    return {"levels": pairs.reshape(len(rows), -1), "scales": scales, "offsets": groups.mean(2) - scales * middle}
 
 
-def _levels(values: np.ndarray, scales: np.ndarray, least: int, most: int) -> np.ndarray:
-    return np.clip(np.rint(values / np.where(scales > 0, scales, np.float32(1))), least, most)
+def _row_scales(rows: Tensor, top: float) -> Tensor:
+    """Symmetric. A GPU divides by a number by way of its reciprocal, so the host does too, and gets the same levels."""
+    return library(rows).amax(abs(rows), 1, keepdims=True) * (1 / top)
+
+
+def _divided(values: Tensor, scales: Tensor) -> Tensor:
+    return values / library(values).where(scales > 0, scales, 1.0)
 
 
 _ROUNDINGS = {"int8": _to_int8, "fp8": _to_fp8, "int4": _to_int4}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -43,6 +44,18 @@ class Packer:
 
     def run(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         return self.interpreter.run(node, operands)
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        """Within this, others may compute with its arrays."""
+        return contextlib.nullcontext()
+
+    def placed(self, array: Any) -> Any:
+        """One of its results or a NumPy array, as an array of its own."""
+        return array
+
+    def source(self, array: Any) -> Any:
+        """One of its own arrays as a parameter, which stays where it is."""
+        return array
 
     def write(self, block: Block, array: Any) -> None:
         block.home.write(block, 0, array)

@@ -15,6 +15,9 @@ from truefuse.weights.packer import Packer
 CHUNK = 8 << 20
 """The most bytes that pass through the host at a time, when a weight is moved or saved."""
 
+Grid = tuple[np.ndarray, ...]
+"""Part of a tensor: for each axis, ascending positions."""
+
 
 class LazySource(abc.ABC):
     """A tensor that may be on any device, or in a file. `np.asarray` reads it afresh each time."""
@@ -28,6 +31,10 @@ class LazySource(abc.ABC):
     @abc.abstractmethod
     def read(self) -> np.ndarray:
         """The values on the host. They may be read-only, or the source's own memory."""
+
+    def part(self, grid: Grid) -> np.ndarray:
+        """These values on the host."""
+        return indexed(self.read(), grid)
 
     def chunks(self) -> Iterator[memoryview]:
         """The bytes in row-major order."""
@@ -56,6 +63,18 @@ Parameters = Mapping[str, WeightSource]
 
 def chunks_of(source: WeightSource) -> Iterator[memoryview]:
     return source.chunks() if isinstance(source, LazySource) else iter([bytes_of(source)])
+
+
+def part_of(source: Any, grid: Grid) -> np.ndarray:
+    return source.part(grid) if isinstance(source, LazySource) else indexed(np.asarray(source), grid)
+
+
+def indexed(array: Any, grid: Grid) -> Any:
+    """Of an array or a framework's tensor. The axis that loses most goes first."""
+    cut = [axis for axis, at in enumerate(grid) if len(at) < array.shape[axis]]
+    for axis in sorted(cut, key=lambda axis: len(grid[axis]) / array.shape[axis]):
+        array = array[(*[slice(None)] * axis, grid[axis])]
+    return array
 
 
 def identity_of(source: object) -> Hashable:

@@ -173,7 +173,7 @@ def pack_weights(folding: Graph, parameters: Parameters, home: Home = HOST, *, f
     Raises `InputError` if the parameters fail one of the graph's checks.
     """
     recipes, checks = recipes_of(folding)
-    packer = _packer(parameters, home)
+    packer = packer_for(parameters, home)
     _check(packer, checks)
     distinct = list({recipe.key: recipe for recipe in recipes}.values())
     if not follow:
@@ -188,10 +188,10 @@ def pack_weights(folding: Graph, parameters: Parameters, home: Home = HOST, *, f
 @default_float_mode()
 def is_packed(weight: Value, parameters: Parameters, home: Home, follow: bool) -> bool:
     """Whether `pack_weights` would share this weight with another engine."""
-    return bool(STORE.find(_packer(parameters, home), recipes_of(Graph.of([weight]))[0], follow))
+    return bool(STORE.find(packer_for(parameters, home), recipes_of(Graph.of([weight]))[0], follow))
 
 
-def _packer(parameters: Parameters, home: Home) -> Packer:
+def packer_for(parameters: Parameters, home: Home) -> Packer:
     kinds = (source.packer for source in parameters.values() if isinstance(source, LazySource))
     return next(kinds, Packer)(parameters, home)
 

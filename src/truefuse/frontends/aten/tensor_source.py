@@ -17,6 +17,7 @@ from truefuse.torch_internals.modes import without_modes
 from truefuse.weights import Block, Home, LazySource
 from truefuse.weights.memory import ALIGNMENT
 from truefuse.weights.packer import Packer
+from truefuse.weights.sources import Grid, indexed
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PARTLY_SUPPORTED = (DType.U16, DType.U32, DType.U64)
@@ -41,7 +42,7 @@ def _plainly() -> Iterator[None]:
 
 
 class TensorPacker(Packer):
-    """Rearranges, casts, scales and checks ranges in PyTorch. The interpreter runs any other node."""
+    """Rearranges, casts, scales, sums levels and checks ranges in PyTorch. The interpreter runs any other node."""
 
     def __init__(self, parameters: Mapping[str, ArrayLike], home: Home) -> None:
         super().__init__(parameters, home)
@@ -52,6 +53,18 @@ class TensorPacker(Packer):
             if (result := self._on_device(node, operands)) is not None:
                 return [result]
             return super().run(node, [to_numpy(x) if isinstance(x, torch.Tensor) else x for x in operands])
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        return _plainly()
+
+    def placed(self, array: Any) -> torch.Tensor:
+        if isinstance(array, torch.Tensor):
+            return array
+        distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+        return from_numpy(distinct).to(self.device).expand(array.shape)
+
+    def source(self, array: torch.Tensor) -> TensorSource:
+        return TensorSource(array)
 
     def write(self, block: Block, array: Any) -> None:
         if not isinstance(array, torch.Tensor):
@@ -95,14 +108,18 @@ class TensorPacker(Packer):
             case Op.TRANSPOSE:
                 return operands[0].permute(node["perm"])
             case Op.CONCAT:
-                return _concatenated(list(map(self._tensor, operands)), node["axis"], shape)
+                return _concatenated(list(map(self.placed, operands)), node["axis"], shape)
             case Op.VIEW:
                 return self._view(node, operands[0], shape)
             case Op.ELEMENTWISE if node["fn"] == "where" and not node.output.dtype.is_float8:
-                condition, x, y = map(self._tensor, operands)
+                condition, x, y = map(self.placed, operands)
                 return torch.where(condition, x, y)
             case Op.ELEMENTWISE if node.inputs[0].dtype.is_float:
                 return self._elementwise(node, operands)
+            case Op.ELEMENTWISE if node["fn"] == "cast" and node.output.dtype is DType.I32:
+                return operands[0].to(torch.int32)
+            case Op.REDUCE if node["combine"] == "add" and node["axes"] and node.output.dtype is DType.I32:
+                return operands[0].sum(node["axes"], keepdim=True, dtype=torch.int32)
             case Op.REDUCE if node["combine"] == "max" and node["axes"] and operands[0].numel():
                 return operands[0].amax(node["axes"], keepdim=True)
         return None
@@ -113,7 +130,7 @@ class TensorPacker(Packer):
         if attrs.get("fill") is not None:
             attrs["fill"] = int(np.array(attrs["fill"], dtype.numpy).view(np.uint8))
         as_bytes = Node(node.op, node.inputs, attrs, [(DType.U8, node.output.shape)])
-        result = self._on_device(as_bytes, [_words(self._tensor(x)) for x in operands])
+        result = self._on_device(as_bytes, [_words(self.placed(x)) for x in operands])
         return None if result is None else result.view(TORCH_DTYPES[dtype])
 
     def _view(self, node: Node, x: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor | None:
@@ -123,11 +140,11 @@ class TensorPacker(Packer):
                 return x.as_strided(shape, steps.tolist(), int(x.storage_offset()) + int(strides @ start))
         if not (x.numel() and x.ndim):
             return None
-        indices = [self._tensor(index) for index in self.interpreter.formula(node.output, node["at"])]
+        indices = [self.placed(index) for index in self.interpreter.formula(node.output, node["at"])]
         inside = [(index >= 0) & (index < size) for index, size in zip(indices, x.shape)]
         taken = x[tuple(index * is_inside for index, is_inside in zip(indices, inside))]
         if node["fill"] is not None:
-            fill = self._tensor(np.array(node["fill"], node.output.dtype.numpy))
+            fill = self.placed(np.array(node["fill"], node.output.dtype.numpy))
             for is_inside in inside:
                 taken = torch.where(is_inside, taken, fill)
         return taken.expand(shape)
@@ -144,13 +161,7 @@ class TensorPacker(Packer):
             return x.to(TORCH_DTYPES[dtype])
         if (function := _ARITHMETIC.get(node["fn"])) is None:
             return None
-        return function(*(self._tensor(x).to(TORCH_DTYPES[given.wide]) for x in operands)).to(TORCH_DTYPES[dtype])
-
-    def _tensor(self, array: Any) -> torch.Tensor:
-        if isinstance(array, torch.Tensor):
-            return array
-        distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-        return from_numpy(distinct).to(self.device).expand(array.shape)
+        return function(*(self.placed(x).to(TORCH_DTYPES[given.wide]) for x in operands)).to(TORCH_DTYPES[dtype])
 
     def _words_in(self, block: Block, like: torch.Tensor) -> torch.Tensor:
         """The block's own memory, as integers of the width and shape of `like`."""
@@ -177,6 +188,10 @@ class TensorSource(LazySource):
     def read(self) -> np.ndarray:
         with _plainly():
             return to_numpy(self.tensor)
+
+    def part(self, grid: Grid) -> np.ndarray:
+        with _plainly():
+            return to_numpy(indexed(_words(real_pairs(self.tensor).resolve_neg()), grid)).view(self.dtype)
 
     @property
     def identity(self) -> Hashable:
