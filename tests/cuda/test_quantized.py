@@ -11,10 +11,13 @@ from tests.cuda.programs import Maker, assert_runs_right
 from truefuse import ops
 from truefuse.backends.base import Options
 from truefuse.backends.cuda import CudaBackend
+from truefuse.engine import Engine
 from truefuse.engine.cuda import CudaRuntime
 from truefuse.ir import DType, Tracer, primitives, sym
 from truefuse.pipeline.lower import lower
 from truefuse.quantization.weights import QuantizedMatrix
+from truefuse.verify.subject import Subject
+from truefuse.verify.watch import Watcher
 
 F16, F32, I8, U8, F8 = DType.F16, DType.F32, DType.I8, DType.U8, DType.F8E4M3
 
@@ -221,3 +224,17 @@ def test_a_few_rows_on_a_gpu(kind, monkeypatch):
     assert_runs_right(
         *traced(narrow_weights, kind), CudaBackend(), lambda lowered, weights: CudaRuntime(lowered.plan, weights)
     )
+
+
+def test_verification_finds_the_levels_that_a_convolution_reads():
+    with Tracer() as tracer:
+        maker = Maker(tracer)
+        real = ops.tanh(tracer.input("x", F32, (2, 32, 8, 8))) * 99
+        (rounded := ops.quantize(real, ops.full((), 100, U8), U8, 0, 255)).label("levels")
+        x = ops.dequantize(rounded, ops.full((), 0.5, F32), ops.full((), 100, U8))
+        graph = tracer.finish(
+            [primitives.conv(x, weight(maker, "int8", 32, 32, 3, 3), (1, 1), [(1, 1)] * 2, (1, 1), 1)]
+        )
+    lowered = lower(graph, InterpretedBackend(), Options())
+    subject = Subject(Engine(lowered.plan, ()), graph, graph, {}, False, (), lowered.buffers, lowered.written)
+    assert Watcher(subject).stored[rounded].buffer.dtype is I8

@@ -15,6 +15,7 @@ from truefuse.passes.dequantized import Factor
 from truefuse.passes.rewrite import Rule, number, rewrite
 from truefuse.pipeline import lower
 from truefuse.schedule import block_scaled, body
+from truefuse.verify import rationing
 
 
 def changed(owner, name, change):
@@ -120,8 +121,10 @@ FAULTS = {
 }
 
 
+@pytest.mark.parametrize("work", [rationing.WORK, 1], ids=["whole", "the least sample"])
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_wrong_kernel_cannot_hide_in_the_budget(name, monkeypatch, request):
+def test_a_wrong_kernel_cannot_hide_in_the_budget(name, work, monkeypatch, request):
+    monkeypatch.setattr(rationing, "WORK", work)
     kind, plant = FAULTS[name]
     layer, shape = (
         (nn.Conv2d(32, 32, 3, padding=1), (1, 32, 9, 9)) if kind == "conv" else (nn.Linear(128, 128), (128, 128))

@@ -51,6 +51,8 @@ def multiply_bytes(graph: Graph, choose: Choice) -> Graph:
         if facts.original.output not in retyped:
             return None
         retyped.remove(facts.original.output)
+        # The way back may be unused, and verification must still find the levels.
+        node.output.label(*facts.original.output.labels)
         return _with_other_sign(_with_other_sign(node.output))
 
     def multiply(node: Node, facts: Facts) -> Value | None:

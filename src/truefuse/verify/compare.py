@@ -18,6 +18,7 @@ from truefuse.ir.graph import CONTRACTION_OPS
 from truefuse.ir.quantized import level_type
 from truefuse.verify.reference import Reference, Tensor
 from truefuse.verify.results import Measurement
+from truefuse.weights.sources import Grid
 
 MULTIPLE = 4
 """How many times the source model's own error an engine may err."""
@@ -106,8 +107,12 @@ def compare(
     precise: Tensor | None = None,
     slack: np.ndarray | None = None,
     arrays: Reference = _HOST,
+    grid: Grid | None = None,
 ) -> Verdict:
-    """Judges `got` by `want`, or by how far both lie from `precise`. Each element may be off by its `slack` as well."""
+    """Judges `got` by `want`, or by how far both lie from `precise`. Each element may be off by its `slack` as well.
+
+    If they are samples, `grid` says where they lie in the tensor.
+    """
     if tuple(got.shape) != tuple(want.shape):
         return Verdict(Measurement(name, 0, 0, 0), f"its shape is {list(got.shape)} instead of {list(want.shape)}")
     if 0 in got.shape:
@@ -126,9 +131,9 @@ def compare(
         precise = None if coarse.problem else precise
     with np.errstate(all="ignore"):
         if dtype.is_float:
-            return _TensorComparison(name, _Chunk(got, want, precise, slack), tolerance, arrays).floats(dtype)
+            return _TensorComparison(name, _Chunk(got, want, precise, slack), tolerance, arrays, grid).floats(dtype)
         on_host = (None if x is None else arrays.numpy(x) for x in (got, want, precise, slack))
-        return _TensorComparison(name, _Chunk(*on_host), tolerance, _HOST).integers()
+        return _TensorComparison(name, _Chunk(*on_host), tolerance, _HOST, grid).integers()
 
 
 class Distance(NamedTuple):
@@ -212,6 +217,7 @@ class _TensorComparison:
     whole: _Chunk
     tolerance: Tolerance
     arrays: Reference
+    grid: Grid | None
 
     @property
     def size(self) -> int:
@@ -324,8 +330,9 @@ class _TensorComparison:
         if not count:
             return ""
         index = [int(i) for i in np.unravel_index(worst.position, tuple(self.whole.got.shape))]
+        index, kind = ([int(at[i]) for at, i in zip(self.grid, index)], "sampled ") if self.grid else (index, "")
         a, b = worst.elements.got, worst.elements.want
-        text = f"{count} of {self.size} elements differ; at {index} it is {a:.7g} instead of {b:.7g}"
+        text = f"{count} of {self.size} {kind}elements differ; at {index} it is {a:.7g} instead of {b:.7g}"
         if math.isfinite(a - b):
             text += f", an error of {abs(a - b):.3g}" + (f" where {allowed:.3g} is allowed" if allowed else "")
         return text

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Container, Iterable
 
 from truefuse.ir import Graph, Node, Op, Value
 
@@ -13,7 +12,7 @@ _OPAQUE = (Op.INPUT, Op.IF, Op.LOOP, Op.EXTERNAL)
 _SUMS = frozenset({Op.MATMUL, Op.CONV, Op.ATTENTION, Op.REDUCE, Op.SCAN})
 
 
-def cone(targets: Iterable[Value], known: Mapping[Value, Any]) -> list[Node]:
+def cone(targets: Iterable[Value], known: Container[Value]) -> list[Node]:
     """The nodes that compute `targets` from `known` values, in order. A target is computed even if it is known."""
     seen: set[Node] = set()
     pending = [value.node for value in targets if value.node.op is not Op.INPUT]

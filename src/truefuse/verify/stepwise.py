@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from truefuse.errors import InputError
-from truefuse.ir import DType, Node, Op, Value, scalar, sym
+from truefuse.ir import DType, Node, Op, Value, scalar
 from truefuse.ir.graph import CONTRACTION_OPS
 from truefuse.ir.interpreter import Interpreter
 from truefuse.ir.quantized import LAYER_OPS, weight_position
@@ -25,15 +25,15 @@ from truefuse.verify.checker import Checker
 from truefuse.verify.compare import Tolerance, Verdict, compare, identical, node_floor
 from truefuse.verify.interpreted import Interpreted
 from truefuse.verify.localise import Localiser
-from truefuse.verify.probes import Probe
+from truefuse.verify.probes import Probe, symbols_of
 from truefuse.verify.provenance import cone
+from truefuse.verify.rationing import Rationer
 from truefuse.verify.reference import Fault, Reference
 from truefuse.verify.results import Attempt, Measurement
 from truefuse.verify.subject import FIXED_SEED, record
 from truefuse.verify.watch import Arrays, Job, Watcher, computed
+from truefuse.weights.sources import part_of
 
-_MOST_KEPT = 1 << 29
-"""So many bytes of dequantised weights are kept from one set of inputs for the next."""
 _SAMPLE = 4096
 
 
@@ -61,10 +61,11 @@ class StepwiseChecker(Checker):
         # A user's Triton kernel cannot be recomputed. It was checked in the float engine.
         jobs = [job for job in self._jobs if not any(node.op is Op.EXTERNAL for node in job.nodes)]
         last: list[tuple[Job, Arrays, Interpreter]] = []
+        rationer = Rationer(jobs, symbols_of(graph, probe.inputs), len(self.attempts))
 
         def judge(job: Job, known: Arrays, machine: Interpreter) -> None:
             if job.target in job.reads:
-                found[job.target] = self._judged(job, known[job.target], known, machine, probe, attempt)
+                found[job.target] = self._judged(job, known[job.target], known, machine, rationer, probe, attempt)
             else:
                 last.append((job, known, machine))
 
@@ -72,9 +73,11 @@ class StepwiseChecker(Checker):
             stepped = self._watcher.run(probe.inputs, jobs, judge)
             for job, known, machine in last:
                 output = stepped[graph.outputs.index(job.target)]
-                found[job.target] = self._judged(job, output, known, machine, probe, attempt)
+                found[job.target] = self._judged(job, output, known, machine, rationer, probe, attempt)
         except _Wrong as wrong:
-            return self._placed(wrong, reference, probe)
+            return self._placed(wrong, reference, probe, may_search=rationer.is_ample)
+        if rationer.sampled:
+            attempt.remark("compared a sample of each large tensor with the quantised graph, and skipped the rest")
         outputs = [(name, x) for name, x in zip(graph.output_names, graph.outputs) if x in found]
         attempt.outputs = [dataclasses.replace(found[x], name=name) for name, x in outputs]
         if self.trace:
@@ -95,27 +98,36 @@ class StepwiseChecker(Checker):
         return list(map(self._watcher.recomputing, dict.fromkeys([*self._watcher.stored, *outputs])))
 
     @functools.cached_property
-    def _weights(self) -> Arrays:
-        graph, facts, found, room = self.subject.graph, Facts(), Arrays(), _MOST_KEPT
-        for node in graph.nodes:
+    def _weights(self) -> set[Value]:
+        facts, found = Facts(), set[Value]()
+        for node in self.subject.graph.nodes:
             facts.learn(node)
             weight = node.inputs[weight_position(node)] if node.op in LAYER_OPS else None
-            if weight is None or weight in found or not facts.is_constant(weight) or facts.is_constant(node.output):
-                continue
-            if (room := room - sym.hint(weight.size) * weight.dtype.itemsize) >= 0:
-                found[weight] = computed(cone([weight], found), found, Interpreter(self.subject.parameters, {}))[weight]
+            if weight is not None and facts.is_constant(weight) and not facts.is_constant(node.output):
+                found.add(weight)
         return found
 
     def _judged(
-        self, job: Job, got: np.ndarray, stored: Arrays, machine: Interpreter, probe: Probe, attempt: Attempt
+        self,
+        job: Job,
+        got: np.ndarray,
+        stored: Arrays,
+        machine: Interpreter,
+        rationer: Rationer,
+        probe: Probe,
+        attempt: Attempt,
     ) -> Measurement:
-        target, known = job.target, self._weights | stored
-        nodes = cone([target], known)
-        arrays, floor = computed(nodes, known, machine), max(node_floor(x, self.subject.tf32) for x in nodes)
-        name, want = next(iter(target.labels), ""), arrays[target]
+        portion, name = rationer.portion(job, stored, got.shape, machine), next(iter(job.target.labels), "")
+        target, known, got = portion.target, portion.known, got if portion.grid is None else part_of(got, portion.grid)
+        arrays = computed(cone([target], known), known, machine)
+        # Weights count as exact: they are the same on every call.
+        origins = portion.origins or {}
+        known = known | {x: array for x, array in arrays.items() if origins.get(x, x) in self._weights}
+        nodes, want = cone([target], known), arrays[target]
+        floor = max(node_floor(x, self.subject.tf32) for x in cone([job.target], self._weights.union(stored)))
 
         def verdict(slack: np.ndarray | None = None) -> Verdict:
-            return compare(name, got, want, Tolerance(floor, lenient=probe.generated), slack=slack)
+            return compare(name, got, want, Tolerance(floor, lenient=probe.generated), slack=slack, grid=portion.grid)
 
         if target.dtype.itemsize == 1 and _differs_only_at_ties(got, nodes, known, arrays, machine, floor):
             return Measurement(name, 0, 0, 0)
@@ -125,23 +137,24 @@ class StepwiseChecker(Checker):
         if (excused := verdict(bounded[target].radius)).problem:
             raise _Wrong(job, excused.problem)
         attempt.outcome = "rounding"
-        attempt.note = (
-            attempt.note or f"{target.node.source} is sensitive to it, and each kernel is right for what it read"
-        )
+        if not attempt.note:
+            attempt.note = f"{job.target.node.source} is sensitive to it, and each kernel is right for what it read"
         return excused.measurement
 
-    def _placed(self, wrong: _Wrong, reference: Reference, probe: Probe) -> Fault:
-        """The tensor is wrong in any case. Level 3 tells whether a pass or a kernel is to blame."""
+    def _placed(self, wrong: _Wrong, reference: Reference, probe: Probe, may_search: bool) -> Fault:
+        """The tensor is wrong in any case. Level 3, which recomputes all, tells if a pass or a kernel is to blame."""
         try:
-            fault = Localiser(self.subject, reference, probe, record(self.subject, probe.inputs)).first_fault()
-            if fault and fault.stage != "engine":
-                return fault
+            if may_search:
+                fault = Localiser(self.subject, reference, probe, record(self.subject, probe.inputs)).first_fault()
+                if fault and fault.stage != "engine":
+                    return fault
         except Exception:
             logging.getLogger(__name__).debug("the search for the first wrong node failed", exc_info=True)
         nodes = wrong.job.nodes
         anchor = next((node for node in reversed(nodes) if node.op in CONTRACTION_OPS), nodes[-1])
         suspects = tuple(dict.fromkeys(node.source for node in nodes if node.source))
-        return Fault("engine", wrong.problem, anchor.source, suspects=suspects)
+        kernel = None if wrong.job.kernel is None else self.subject.engine.plan.kernels[wrong.job.kernel].entry
+        return Fault("engine", wrong.problem, anchor.source, kernel, suspects)
 
 
 def _differs_only_at_ties(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from truefuse.engine.format.plan import Segment, Space
-from truefuse.ir import SEED, Node, Op, Value, Var
+from truefuse.ir import SEED, Node, Op, Value, Var, sym
+from truefuse.ir.graph import VIEW_OPS
 from truefuse.ir.interpreter import Interpreter
 from truefuse.ir.validator import node_symbols
 from truefuse.schedule.task import Buffer
@@ -23,22 +25,30 @@ Arrays = dict[Value, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """The `nodes` compute `target` from the inputs, the parameters and the stored tensors in `reads`."""
+    """The `nodes` compute `target` from the inputs, the parameters and the stored tensors in `reads`.
+
+    `kernel` is the number of the one that writes it, if it is stored.
+    """
 
     target: Value
     nodes: tuple[Node, ...]
     reads: frozenset[Value]
     symbols: frozenset[Var]
+    kernel: int | None
 
 
 @dataclass(frozen=True)
 class _Place:
-    """Where a tensor is whole. `steps` are the values of the lowered graph from the buffer's back to the tensor."""
+    """Where a tensor is whole. `steps` are the values of the lowered graph from the buffer's back to the tensor.
+
+    A merged matmul has labels only on its slices, to which the `views` then lead.
+    """
 
     launch: tuple[Segment, int]
     argument: int
     buffer: Buffer
-    steps: tuple[Value, ...]
+    steps: tuple[Value, ...] = ()
+    views: tuple[Node, ...] = ()
 
 
 class Watcher:
@@ -47,17 +57,24 @@ class Watcher:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.stored: dict[Value, _Place] = {}
+        self._views: dict[Value, list[Node]] = defaultdict(list)
+        written = (x.value for launches in subject.written.values() for buffers in launches for x in buffers)
+        for node in cone((x for x in written if x is not None), ()):
+            if node.op in VIEW_OPS:
+                self._views[node.inputs[0]].append(node)
         for segment in (step for step in subject.engine.plan.program.steps if isinstance(step, Segment)):
             for position, buffers in enumerate(subject.buffers[segment]):
                 for argument, buffer in enumerate(buffers):
                     if buffer in subject.written[segment][position] and buffer.space in (Space.OUTPUT, Space.SLOT):
-                        self._add(_Place((segment, position), argument, buffer, ()))
+                        self._add(_Place((segment, position), argument, buffer))
 
     def recomputing(self, value: Value) -> Job:
         """The job that computes `value` from the stored tensors before it. It also reads the engine's own, if any."""
         nodes = cone([value], self.stored)
         reads = self.stored.keys() & {value, *(x for node in nodes for x in node.inputs)}
-        return Job(value, tuple(nodes), frozenset(reads), frozenset(x for node in nodes for x in node_symbols(node)))
+        symbols, place = frozenset(x for node in nodes for x in node_symbols(node)), self.stored.get(value)
+        kernel = place.launch[0].launches[place.launch[1]].kernel if place else None
+        return Job(value, tuple(nodes), frozenset(reads), symbols, kernel)
 
     def run(
         self, inputs: Feed, jobs: Collection[Job], do: Callable[[Job, Arrays, Interpreter], None]
@@ -83,12 +100,18 @@ class Watcher:
                     del arrays[value]
 
         def after(segment: Segment, position: int, addresses: Sequence[int], symbols: Mapping[Var, int]) -> None:
+            @functools.cache
+            def read(buffer: Buffer, argument: int) -> np.ndarray:
+                return download(self.subject.engine, buffer, addresses[argument], symbols)
+
             for value in written.get((segment, position), ()):
                 place = self.stored[value]
                 sizes.update(symbols)
-                array = download(self.subject.engine, place.buffer, addresses[place.argument], symbols)
+                array = read(place.buffer, place.argument)
                 for step in place.steps:
                     array = undone(step, array, symbols)
+                for view in place.views:
+                    (array,) = Interpreter({}, sizes).run(view, [array])
                 arrays[value] = array
             if (segment, position) in written:
                 finish([job for job in waiting if job.reads <= arrays.keys() and job.symbols <= sizes.keys()])
@@ -98,17 +121,27 @@ class Watcher:
         return [outputs[name] for name in graph.output_names]
 
     def _add(self, place: _Place) -> None:
-        """Of several launches that write one buffer, the last counts. Of several copies, the first."""
         held, steps = place.buffer.value, list[Value]()
         while held is not None and can_undo(held):
             steps.append(held)
             held = held.node.inputs[0]
-        if held is None:
-            return
+        if held is not None and held.labels:
+            self._name(held, replace(place, steps=tuple(steps)))
+        elif place.buffer.value is not None:
+            self._add_views(place.buffer.value, place)
+
+    def _add_views(self, held: Value, place: _Place) -> None:
+        for node in self._views.get(held, ()):
+            if node_symbols(node) <= sym.symbols(*held.shape):
+                further = replace(place, views=(*place.views, node))
+                (self._name if node.output.labels else self._add_views)(node.output, further)
+
+    def _name(self, held: Value, place: _Place) -> None:
+        """Of several launches that write one buffer, the last counts. Of several copies, the first."""
         for value in {self.subject.labelled[label] for label in held.labels if label in self.subject.labelled}:
             is_first = value not in self.stored or self.stored[value].buffer is place.buffer
             if is_first and (value.dtype, value.shape) == (held.dtype, held.shape) and value.node.op is not Op.INPUT:
-                self.stored[value] = _Place(place.launch, place.argument, place.buffer, tuple(steps))
+                self.stored[value] = place
 
 
 def computed(nodes: Sequence[Node], known: Arrays, machine: Interpreter) -> Arrays:
