@@ -267,6 +267,9 @@ def _simpler_choice(args: Sequence[Scalar], zero: Scalar) -> Scalar | None:
     mask = getattr(yes, "mask", None) if no is zero else None
     if yes is no or set(conjuncts(condition)) <= set(conjuncts(mask or TRUE)):
         return yes
+    if isinstance(no, Apply) and no.fn in ROUNDINGS and is_rounded(yes, ROUNDINGS[no.fn]):
+        # As in a leaky ReLU. The rounding then goes with the store's, two at a time.
+        return apply(no.fn, apply("where", condition, yes, no.args[0]))
     if mask is not None and all(isinstance(x, NonNegative) for x in conjuncts(condition)):
         return yes.rebuild([all_of([mask, condition])], yes.sizes)
     return None
