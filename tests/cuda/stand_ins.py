@@ -225,6 +225,9 @@ def namespace():
         expect=lambda barrier, size, pred=True: number(pred) and barrier.signal(1, size),
         arrive=lambda barrier, pred=True: number(pred) and barrier.signal(1),
     )
+    to_bytes = {f"narrow_{dtype}": narrow(dtype) for dtype in FLOAT8.values()}
+    to_bytes |= {f"{dtype.value}_levels": levels(dtype) for dtype in (DType.U8, DType.I8)}
+    to_bytes["flipped_levels"] = levels(DType.U8, flips=True)
     return {
         "libdevice": space(**{renamed.get(name, name): from_numpy(op.numpy) for name, op in SCALAR_OPS.items()}),
         **dict.fromkeys(
@@ -237,9 +240,7 @@ def namespace():
         "from_neighbour": from_numpy(lambda x: x[np.arange(len(x)) ^ 1]),
         **{f"{kind}_{count}": vector_load(count) for kind in ("load", "stream") for count in (1, 2, 4)},
         **{f"checked_{pack}": checked for pack in CHECKED_PACKS},
-        **{f"narrow_{dtype}": narrow(dtype) for dtype in FLOAT8.values()},
-        **{f"{dtype.value}_levels": levels(dtype) for dtype in (DType.U8, DType.I8)},
-        "flipped_levels": levels(DType.U8, flips=True),
+        **{f"{name}{suffix}": convert for name, convert in to_bytes.items() for suffix in ("", "_alone")},
         "at_least": from_numpy(np.fmax),
         "whole_plus": lambda x, zero: from_numpy(np.rint)(x) + zero,
         "TensorDescriptor": descriptor,

@@ -181,6 +181,13 @@ def test_levels_are_rounded_to_even_and_saturate(where):
         assert_runs_right(graph, maker, InterpretedBackend(), InterpretedRuntime)
 
 
+def test_a_row_that_gives_a_single_level_compiles():
+    with Tracer() as tracer:
+        total = ops.sum(Maker(tracer).input(F32, 3, 4096), 1)
+        graph = tracer.finish([ops.quantize(total, None, I8, -127, 127), ops.saturate(total, F8)])
+    assert "_alone" in lower(graph, CudaBackend("sm_90"), Options()).plan.kernels[0].source
+
+
 def test_an_epilogue_has_one_scale_and_one_bias_however_many_the_model_has():
     plan = lower(traced(block, "int8")[0], InterpretedBackend(), Options()).plan
     (source,) = (code.source for code in plan.kernels if code.entry.startswith("conv"))

@@ -267,9 +267,12 @@ def _simpler_choice(args: Sequence[Scalar], zero: Scalar) -> Scalar | None:
     mask = getattr(yes, "mask", None) if no is zero else None
     if yes is no or set(conjuncts(condition)) <= set(conjuncts(mask or TRUE)):
         return yes
-    if isinstance(no, Apply) and no.fn in ROUNDINGS and is_rounded(yes, ROUNDINGS[no.fn]):
-        # As in a leaky ReLU. The rounding then goes with the store's, two at a time.
-        return apply(no.fn, apply("where", condition, yes, no.args[0]))
+    match no:
+        case Apply(fn=rounding, args=(Apply(fn="mul", args=(x, Const(value=slope))) as leak,)) if rounding in ROUNDINGS:
+            # A leaky ReLU. A choice between 16-bit floats would convert them one by one, at an eighth of the rate.
+            is_leaky = x is yes and 0 < slope < 1 and condition is Apply("lt", DType.BOOL, zero, x)
+            if is_leaky and is_rounded(x, ROUNDINGS[rounding]):
+                return apply(rounding, apply("max", x, leak))
     if mask is not None and all(isinstance(x, NonNegative) for x in conjuncts(condition)):
         return yes.rebuild([all_of([mask, condition])], yes.sizes)
     return None

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from truefuse.ir.dtype import FLOAT16_OVERFLOW
 from truefuse.schedule.body import NARROWINGS
 
 CHECKED_PACKS = (1, 2, 4, 8, 16)
+
+_NARROW = ".reg .b16 low, high; {0} low, $2, $1; {0} high, $4, $3; mov.b32 $0, {{low, high}};"
+"""Triton's own cast to an 8-bit float rounds twice on sm_89, by way of float16."""
+_SATURATE = " ".join(
+    [".reg .s32 n<4>; .reg .b32 high;", *(f"cvt.rni.s32.f32 n{i}, ${i + 1};" for i in range(4))]
+    + [f"cvt.pack.sat.{{0}}.s32.b32 {operands};" for operands in ("high, n3, n2, 0", "$0, n1, n0, high")]
+)
+TO_BYTES = {
+    **{x: (_NARROW.format(f"cvt.rn.satfinite.{x.removeprefix('narrow_f8')}x2.f32"), "tl.uint8") for x in NARROWINGS},
+    "uint8_levels": (_SATURATE.format("u8"), "tl.uint8"),
+    "int8_levels": (_SATURATE.format("s8"), "tl.int8"),
+    "flipped_levels": (_SATURATE.format("u8") + " xor.b32 $0, $0, 0x80808080;", "tl.int8"),
+}
+"""The PTX and the type of the functions that round and saturate floats to bytes. Flipped levels are uint8 less 128."""
 
 _FUNCTIONS = """
 def floor_div(a, b):
@@ -104,8 +118,7 @@ def quick_exp2(x):
 def called_by(statements: str, own: Sequence[str] = ()) -> list[str]:
     """The definitions that `statements` need, directly or not, from among the common ones and a kernel's `own`."""
     found: dict[str, str] = {}
-    common = (*_FUNCTIONS.strip().split("\n\n"), *map(_overflow_check, CHECKED_PACKS), *map(_narrow, NARROWINGS))
-    common += (_levels("uint8_levels", "u8"), _levels("int8_levels", "s8"), _levels("flipped_levels", "u8", flips=True))
+    common = (*_FUNCTIONS.strip().split("\n\n"), *map(_overflow_check, CHECKED_PACKS), *_to_bytes())
     known = {text[len("def ") : text.index("(")]: text.strip() for text in (*common, *own)}
     pending = [statements]
     while pending:
@@ -127,29 +140,16 @@ def by_one_thread(name: str, instructions: str, **operands: str) -> str:
     )
 
 
-def _narrow(name: str) -> str:
-    """Triton's own cast to an 8-bit float rounds twice on sm_89, by way of float16."""
-    pair = f"cvt.rn.satfinite.{name.removeprefix('narrow_f8')}x2.f32"
-    steps = f".reg .b16 low, high; {pair} low, $2, $1; {pair} high, $4, $3; mov.b32 $0, {{low, high}};"
-    return (
-        f"def {name}(x):\n"
-        f'    convert: tl.constexpr = "{{ {steps} }}"\n'
-        '    return tl.inline_asm_elementwise(convert, "=r,f,f,f,f", [x], tl.uint8, is_pure=True, pack=4)'
-    )
-
-
-def _levels(name: str, kind: str, flips: bool = False) -> str:
-    """A function that rounds and saturates to bytes of that `kind`. If it `flips`, they are then stored less 128."""
-    steps = [".reg .s32 n<4>; .reg .b32 high;", *(f"cvt.rni.s32.f32 n{i}, ${i + 1};" for i in range(4))]
-    steps += [f"cvt.pack.sat.{kind}.s32.b32 {x};" for x in ("high, n3, n2, 0", "$0, n1, n0, high")]
-    if flips:
-        steps.append("xor.b32 $0, $0, 0x80808080;")
-    dtype = "tl.uint8" if kind == "u8" and not flips else "tl.int8"
-    return (
-        f"def {name}(x):\n"
-        f'    convert: tl.constexpr = "{{ {" ".join(steps)} }}"\n'
-        f'    return tl.inline_asm_elementwise(convert, "=r,f,f,f,f", [x], {dtype}, is_pure=True, pack=4)'
-    )
+def _to_bytes() -> Iterator[str]:
+    """Each of `TO_BYTES`, for four elements at a time, and with the suffix `_alone` for a tile of fewer."""
+    for name, (steps, dtype) in TO_BYTES.items():
+        single = re.sub(r"\$[234]", "$1", steps)
+        for suffix, text, call in (
+            ("", steps, f'"=r,f,f,f,f", [x], {dtype}, is_pure=True, pack=4)'),
+            ("_alone", single, f'"=r,f", [x], tl.int32, is_pure=True, pack=1).to({dtype})'),
+        ):
+            lines = f'convert: tl.constexpr = "{{ {text} }}"', f"return tl.inline_asm_elementwise(convert, {call}"
+            yield "\n    ".join([f"def {name}{suffix}(x):", *lines])
 
 
 @functools.cache

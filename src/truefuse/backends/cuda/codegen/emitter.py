@@ -347,7 +347,10 @@ class Emitter:
         if found := scalars.as_device_function(node):
             function, arguments = found
             operands = [self.value(x) for x in arguments]
-            return self.let(f"{function}({', '.join(map(str, operands))})", broadcast(*operands))
+            shape = broadcast(*operands)
+            if function in device_functions.TO_BYTES and math.prod(shape) < 4:
+                function += "_alone"
+            return self.let(f"{function}({', '.join(map(str, operands))})", shape)
         if node.fn == "div" and node.dtype.is_float and isinstance(last, Const) and _has_exact_inverse(last):
             return self.value(body.apply("mul", first, body.const(1 / last.value, node.dtype)))
         plain = scalars.takes_numbers(node)

@@ -83,8 +83,6 @@ def spelled(language: str, node: Apply, args: Sequence[str]) -> str:
         return f"{args[0]}.to({type_name(ROUNDINGS[fn])}).to(tl.float32)"
     if fn in WIDENINGS:
         return f"{args[0]}.to({type_name(WIDENINGS[fn])}, bitcast=True).to(tl.float32)"
-    if fn in (*NARROWINGS, "whole_plus", "at_least"):
-        return f"{fn}({', '.join(args)})"
     if fn == "cast":
         return converted(args[0], source, dtype)
     if fn.startswith("bitcast"):
@@ -124,6 +122,8 @@ def spelled(language: str, node: Apply, args: Sequence[str]) -> str:
 
 def as_device_function(node: Apply) -> tuple[str, tuple[Scalar, ...]] | None:
     """The device function that computes `node`, at times with its operands, and that function's arguments."""
+    if node.fn in (*NARROWINGS, "whole_plus", "at_least"):
+        return node.fn, node.args
     if found := _as_levels(node):
         return found
     for fn in ("erf", "tanh"):

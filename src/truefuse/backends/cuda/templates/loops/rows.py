@@ -89,8 +89,10 @@ class RowReduction(Template[Loops, Gpu, Rendered]):
         if e.is_held:
             e.bind_tile(r, "0", self.columns, 1, 2, whole=r.extent == self.columns)
         # Weights that are loaded early take registers, and with many rows those decide how many run at once.
+        # A matrix takes them in any case.
         is_brief = sym.hint(blocks) * self.warps <= _FEW_WARPS_EACH * gpu.processors
-        wait_for_inputs(e, kernel, gpu, blocks, [store.value for store in kernel.stores if is_brief])
+        matrices = [y for y in kernel.nodes if isinstance(y, Load) and x in y.vars]
+        wait_for_inputs(e, kernel, gpu, blocks, [store.value for store in kernel.stores] if is_brief else matrices)
         along = [store for store in kernel.stores if r in store.vars and not e.is_held]
         once = [store for store in kernel.stores if store not in along]
         e.store_all(once)

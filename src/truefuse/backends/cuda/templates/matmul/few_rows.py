@@ -7,7 +7,7 @@ scaled. A level becomes a float by being put into the fraction of one: conversio
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -77,8 +77,8 @@ class FewRows(Template[Contraction, Gpu, Rendered]):
         if _Vectors(kernel, weights).word_offset is None:
             return
         vectors, gates = sym.hint(extent(kernel.k)) * weights.bits // (8 * VECTOR_BYTES), sym.hint(extent(kernel.gates))
-        depths = [along for along in (4, 2) if vectors % (32 * along) == 0]
-        for along, columns in itertools.product([*depths, 1][:2], (8, 4, 2)):
+        depths = [along for along in (2, 4) if vectors % (32 * along) == 0]
+        for along, columns in itertools.product([1, *depths], (8, 4, 2)):
             blocks = sym.hint(extent(kernel.n)) * along // (columns * _WARPS)
             if columns == 2 or (columns * gates <= 8 and blocks >= 2 * gpu.processors):
                 yield cls(columns, along)
@@ -102,19 +102,31 @@ class FewRows(Template[Contraction, Gpu, Rendered]):
         e.bind(block := sym.loop_var("block", blocks), e.let(e.as_index("tl.program_id(0)"), name="block"))
         e.bind(m, e.let(e.as_index(e.size(block % m.extent).text), name="row"))
         first = e.size(block // m.extent * side).text
-        wait_for_inputs(e, kernel, gpu, blocks)
         shape, gates = (side, depth, 1, 1), range(sym.hint(extent(kernel.gates)))
         sums = [e.let(e.spread(e.value(const(0, F32)), shape), shape, "acc") for _ in gates]
-        with e.loop(0, e.size(v.vector.extent), depth) as start:
+
+        def step(start: str) -> None:
+            """The first fetches its weights while the kernel before this one still runs."""
             for axis, (var, count, at) in enumerate(
-                [(n, side, first), (v.vector, depth, start.text), (v.word, _WORDS, "0"), (v.byte, 4, "0")]
+                [(n, side, first), (v.vector, depth, start), (v.word, _WORDS, "0"), (v.byte, 4, "0")]
             ):
                 e.bind_tile(var, at, count, axis, 4)
-            for gate, total in zip(gates, sums):
-                term = v.step(e, Rewriter(mapping | dict.fromkeys(kernel.gates, gate)), (side, depth, _WORDS, 4))
+            places = [Rewriter(mapping | dict.fromkeys(kernel.gates, gate)) for gate in gates]
+            words = [v.words(e, place) for place in places]
+            factors = [v.factors(place) for place in places]
+            if start == "0":
+                wait_for_inputs(e, kernel, gpu, blocks, [x for pair in factors for x in pair])
+            for total, place, loaded, pair in zip(sums, places, words, factors):
+                term = v.step(e, place, loaded, pair, (side, depth, _WORDS, 4))
                 if sym.hint(v.vector.extent) % depth:
                     term = f"tl.where({e.size(v.vector)} < {v.vector.extent}, {term}, 0.0)"
                 e.line(f"{total} += {term}")
+
+        with e.block(sealed=True):
+            step("0")
+        if sym.hint(v.vector.extent) > depth:
+            with e.loop(depth, e.size(v.vector.extent), depth) as start:
+                step(start.text)
         totals = [e.let(f"gl.convert_layout({e.total(x.text, shape, 1)}, results)", (side, 1, 1, 1)) for x in sums]
         own = kernel.rewritten(Rewriter(mapping))
         with e.in_layout("results"):
@@ -141,13 +153,19 @@ class _Vectors:
             offset // 4 if sym.divisor(offset) % 4 == 0 and self.byte not in sym.variables(offset) else None
         )
 
-    def step(self, e: _Emitter, place: Rewriter, shape: Tile) -> str:
+    def words(self, e: _Emitter, place: Rewriter) -> Term:
+        assert self.word_offset is not None
+        return e.words(place(self.weights.byte.rebuild([body.TRUE], [self.word_offset])))
+
+    def factors(self, place: Rewriter) -> list[Scalar]:
+        """The scale and the offset."""
+        return [place(body.substitute(x, self.at)) for x in (self.weights.scale, self.weights.offset)]
+
+    def step(self, e: _Emitter, place: Rewriter, loaded: Term, factors: Sequence[Scalar], shape: Tile) -> str:
         """What each thread's vector adds to its columns' sums."""
         weights, bits = self.weights, self.weights.bits
-        assert self.word_offset is not None
         # With its top bit flipped, a field counts up from the least level.
         flips = np.int32(np.uint32((weights.flip ^ 1 << bits - 1) * (0x01010101 if bits == 8 else 0x11111111)))
-        loaded = e.words(place(weights.byte.rebuild([body.TRUE], [self.word_offset])))
         word = e.let(f"{loaded} ^ {flips}", loaded.shape)
         half = e.let(f"{word} >> {e.size(self.byte // 2 * 16)}", shape)
         products, inputs = [], []
@@ -161,5 +179,5 @@ class _Vectors:
             x = e.value(place(body.substitute(self.kernel.a, {self.kernel.k[0]: k})))
             products.append(e.total(f"({level} - {middle}) * {x}", shape, 3, 2))
             inputs.append(e.total(x.text, (1, *shape[1:]), 3, 2))
-        scale, offset = (e.value(place(body.substitute(x, self.at))) for x in (weights.scale, weights.offset))
+        scale, offset = map(e.value, factors)
         return " + ".join(f"({' + '.join(map(str, x))}) * {y}" for x, y in ((products, scale), (inputs, offset)))
