@@ -112,6 +112,7 @@ class GeneratorBuild:
         self.inventor = Inventor(self.traced.graph, self.traced.encoder_inputs, extents, _positions(model))
         self.seconds = {"import": time.perf_counter() - started}
         self.results = Verification(skipped="verification was turned off")
+        self._floats: Engine | None = None
 
     def run(self, calibration: Iterable[Any] | None = None) -> Generator:
         whole, graph, parameters = None, self.traced.graph, self.traced.parameters
@@ -142,11 +143,10 @@ class GeneratorBuild:
         found["penalize"] = [sampling.penalty_graph(*sizes)]
         return found | {name: [sampling.sampler_graph(*sizes, x)] for name, x in candidates.items()}
 
-    def _built(self, name: str, graph: Graph, parameters: Parameters, **changes: Any) -> Built:
-        if name.startswith("sample"):
-            # Sorting takes dozens of short kernels, and tuning those would lengthen a build more than the model does.
-            changes["effort"] = 0
-        settings = dataclasses.replace(self.settings, verify=None, quantize=None, **changes)
+    def _built(self, name: str, graph: Graph, parameters: Parameters) -> Built:
+        # Sorting takes dozens of short kernels, and tuning those would lengthen a build more than the model does.
+        effort = 0 if name.startswith("sample") else self.settings.effort
+        settings = dataclasses.replace(self.settings, verify=None, quantize=None, effort=effort)
         return build(BuildInput(graph, parameters, name=name), settings)
 
     def _quantized(self, how: Quantize, calibration: Iterable[Any] | None) -> tuple[Built, Graph, Parameters]:
@@ -165,8 +165,10 @@ class GeneratorBuild:
             "the model",
         )
         checks = self.settings.verify and Verify(generated=False, conversions=False)
-        search = QuantizedBuild(model, dataclasses.replace(self.settings, verify=checks), how, build)
+        settings = dataclasses.replace(self.settings, verify=checks)
+        search = QuantizedBuild(model, settings, how, build, is_a_reference=True)
         whole = search.run()
+        self._floats = search.floats.engine if checks else None
         assert whole.engine.portable is not None
         return whole, whole.engine.portable.graph, search.quantizer.parameters
 
@@ -200,7 +202,8 @@ class GeneratorBuild:
             stepped = functools.partial(checking.stepped_logits, generator)
             results.attempts = checking.check_floats(model, trials, stepped, tolerance)
         else:
-            floats = self._built("the model", self.traced.graph, self.traced.parameters, effort=0).engine
+            floats = self._floats
+            assert floats is not None
             in_one_go = lambda trial, _: checking.traced_logits(floats, self.extents, trial)  # noqa: E731
             results.attempts = checking.check_floats(model, trials, in_one_go, tolerance)
             attempts = checking.check_quantized(model, trials, generator, whole.engine, tolerance)

@@ -28,7 +28,7 @@ from truefuse.pipeline.settings import Settings
 from truefuse.quantization import calls, choices, timing
 from truefuse.quantization.errors import Outputs, error_of
 from truefuse.quantization.layers import ARRIVED, find_layers
-from truefuse.quantization.quantizer import SWITCHES, Quantizer
+from truefuse.quantization.quantizer import Quantizer
 from truefuse.quantization.settings import Quantize
 from truefuse.verify.probes import synthetic_inputs
 from truefuse.verify.reference import Feed
@@ -42,10 +42,19 @@ _WAYS_OUT = (
 
 
 class QuantizedBuild:
-    """`build` makes an engine of a graph as it stands."""
+    """`build` makes an engine of a graph as it stands.
+
+    If the result `is_a_reference` for engines that the caller makes of its graph, its speed does not matter and says
+    nothing about theirs. The caller then checks `floats` against the model, too.
+    """
 
     def __init__(
-        self, model: BuildInput, settings: Settings, how: Quantize, build: Callable[[BuildInput, Settings], Built]
+        self,
+        model: BuildInput,
+        settings: Settings,
+        how: Quantize,
+        build: Callable[[BuildInput, Settings], Built],
+        is_a_reference: bool = False,
     ) -> None:
         backend = backend_for(settings.device, arch=settings.arch, device_index=settings.device_index)
         target = backend.target
@@ -55,6 +64,13 @@ class QuantizedBuild:
             )
         self.started, self.how, self.build = time.perf_counter(), how, build
         self.settings, self.model = dataclasses.replace(settings, quantize=None), model
+        self.is_a_reference = is_a_reference
+        # A CPU's packing of weights is tuned too, and the caller's engines will share it.
+        if is_a_reference and not target.on_host:
+            self.settings = dataclasses.replace(self.settings, effort=0)
+        self._plain = dataclasses.replace(self.settings, effort=0, autocast=None)
+        if is_a_reference:
+            self._plain = dataclasses.replace(self._plain, follow_weights=True)
         self.quantizer = Quantizer(model.graph, model.parameters, how, backend.home)
         self.budget = math.inf if how.budget is None else how.budget
         self.held_out: list[Feed] = []
@@ -78,13 +94,14 @@ class QuantizedBuild:
         return self._reported(built)
 
     @functools.cached_property
-    def _floats(self) -> Built:
-        plain = dataclasses.replace(self.settings, effort=0, autocast=None)
-        return self.build(dataclasses.replace(self.model, calibration=()), plain)
+    def floats(self) -> Built:
+        """One that need not be verified here also serves for calibration, which saves a build."""
+        graph = self.quantizer.observing(keeps_outputs=True) if self.is_a_reference else self.model.graph
+        return self.build(dataclasses.replace(self.model, graph=graph, calibration=()), self._plain)
 
     @functools.cached_property
     def _wanted(self) -> list[Outputs]:
-        return [_run(self._floats.engine, inputs) for inputs in self.held_out]
+        return [_run(self.floats.engine, inputs)[: len(self.model.graph.outputs)] for inputs in self.held_out]
 
     @functools.cached_property
     def _key(self) -> str:
@@ -106,9 +123,9 @@ class QuantizedBuild:
             self.held_out += itertools.islice(stream, calls.MOST_HELD_OUT)
         with progress_bar(not self.settings.debug) as progress:
             for done, inputs in enumerate(calls.setting_scales(stream, self.held_out) if observers else ()):
-                engine = engine or self._helper(self.quantizer.observing())
+                engine = engine or self._observer()
                 progress("calibrating", done, max(total, done + 1))
-                for observer, summary in zip(observers.values(), _run(engine, inputs)):
+                for observer, summary in zip(observers.values(), _run(engine, inputs)[-len(observers) :]):
                     observer.add(summary)
         if engine is None and any(layer.has_range for layer in self.quantizer.found):
             raise InputError(
@@ -119,9 +136,14 @@ class QuantizedBuild:
             self.is_invented = not self.model.examples
             self.held_out += self.model.examples or [next(synthetic_inputs(self.model.graph)).inputs]
 
+    def _observer(self) -> Engine:
+        return (
+            self.floats.engine if self.is_a_reference else self._helper(self.quantizer.observing(keeps_outputs=False))
+        )
+
     def _search(self) -> Built:
         """Timings are taken once: a layer that is put back changes what its neighbours cost only a little."""
-        may_time = True
+        may_time = not self.is_a_reference
         while True:
             built = self._built()
             if may_time and self._leave_slower(built.engine):
@@ -137,7 +159,7 @@ class QuantizedBuild:
         model = dataclasses.replace(self.model, calibration=self.held_out)
         if not self.quantizer.layers:
             return self.build(model, self.settings)
-        floats, graph, parameters = self._floats, self.quantizer.quantized(), self.quantizer.parameters
+        floats, graph, parameters = self.floats, self.quantizer.quantized(), self.quantizer.parameters
         model = dataclasses.replace(
             model, graph=graph, parameters=parameters, reference=QuantizedGraph(graph, parameters)
         )
@@ -150,7 +172,7 @@ class QuantizedBuild:
         if not (layers := self.quantizer.layers):
             return False
         inputs, names = (*self.model.examples, *self.held_out)[0], {layer.source.name for layer in layers}
-        ours, floats = timing.layer_seconds([engine, self._floats.engine], inputs, names)
+        ours, floats = timing.layer_seconds([engine, self.floats.engine], inputs, names)
         self.saved = {name: floats[name] - ours[name] for name in ours.keys() & floats.keys()}
         slower = {name for name in self.saved if timing.is_slower(ours[name], floats[name])}
         layers = [layer for layer in layers if layer.rounds_input and layer.source.name in slower]
@@ -163,7 +185,7 @@ class QuantizedBuild:
         positions = np.array([layer.position for layer in self.quantizer.layers])
 
         def error(chosen: np.ndarray, count: int) -> float:
-            return self._error(engine, count, {SWITCHES: np.isin(np.arange(len(found)), chosen)})
+            return self._error(engine, count, self.quantizer.switches(chosen.tolist()))
 
         alone = {position: error(np.array([position]), 1) for position in positions}
         worst_first, fewest, enough = np.array(sorted(alone, key=lambda x: -alone[x])), 1, len(positions)
@@ -179,7 +201,7 @@ class QuantizedBuild:
 
     def _helper(self, graph: Graph) -> Engine:
         """An engine that only guides the choices. What comes of those is verified and measured."""
-        quick = dataclasses.replace(self.settings, effort=0, autocast=None, verify=None, cache=None, debug=False)
+        quick = dataclasses.replace(self._plain, verify=None, cache=None, debug=False)
         return self.build(BuildInput(graph, self.quantizer.parameters), quick).engine
 
     def _error(self, engine: Engine, count: int, more: Feed | None = None) -> float:

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -26,9 +26,6 @@ from truefuse.quantization.weights import QuantizedMatrix, lost_mean, on_grid, s
 from truefuse.verify.reference import Tensor
 from truefuse.weights import Home, Parameters
 from truefuse.weights.store import packer_for
-
-SWITCHES = "truefuse.quantized"
-"""The input of a switchable graph, with a boolean for each of `found`."""
 
 
 class Quantizer:
@@ -63,14 +60,17 @@ class Quantizer:
             x: Observer() for x, readers in self._readers.items() if readers[0].has_range or self._may_smooth(readers)
         }
 
-    def observing(self) -> Graph:
-        """The float graph, with an output for each of `observers`."""
+    def observing(self, keeps_outputs: bool) -> Graph:
+        """The float graph with an output for each of `observers`. Those come last, if it `keeps_outputs` of its own."""
+        graph = self.graph
         read = [activations.summary(x, self._readers[x][0].channel_axis) for x in self.observers]
-        earlier, tracer = set(self.graph.nodes), Tracer()
-        tracer.inputs += self.graph.inputs
-        tracer.nodes += (*self.graph.nodes, *(node for node in Graph.of(read).nodes if node not in earlier))
-        layouts = {name: order for name, order in self.graph.layouts.items() if name in self.graph.input_names}
-        return tracer.finish(read, [f"summary{i}" for i in range(len(read))], layouts)
+        outputs = dict(zip(graph.output_names, graph.outputs)) if keeps_outputs else {}
+        outputs |= {f"truefuse.summary{i}": x for i, x in enumerate(read)}
+        earlier, tracer = set(graph.nodes), Tracer()
+        tracer.inputs += graph.inputs
+        tracer.nodes += (*graph.nodes, *(node for node in Graph.of(read).nodes if node not in earlier))
+        layouts = {name: order for name, order in graph.layouts.items() if name in (*graph.input_names, *outputs)}
+        return tracer.finish(list(outputs.values()), list(outputs), layouts)
 
     def calibrate(self) -> None:
         """From what the `observers` have seen."""
@@ -94,7 +94,7 @@ class Quantizer:
 
     def quantized(self) -> Graph:
         """Levels get labels, by which verification finds them in an engine."""
-        graph = self._rewritten(self.graph, None)
+        graph = self._rewritten(self.graph, {})
         for position, node in enumerate(graph.nodes):
             if node.source and node.outputs and is_rounded(node.output) and not node.output.labels:
                 node.output.label(f"{node.source.name}.levels{position}")
@@ -102,8 +102,14 @@ class Quantizer:
 
     def switchable(self) -> Graph:
         """One graph for every choice of `layers`, so that trying a choice takes no build."""
-        switches = Node(Op.INPUT, [], {"name": SWITCHES}, [(DType.BOOL, (len(self.found),))]).output
-        return self._rewritten(dataclasses.replace(self.graph, inputs=(*self.graph.inputs, switches)), switches)
+        # With an input for each, like layers keep like kernels.
+        switches = {x: Node(Op.INPUT, [], {"name": _switch_name(x)}, [(DType.BOOL, ())]).output for x in self.layers}
+        graph = dataclasses.replace(self.graph, inputs=(*self.graph.inputs, *switches.values()))
+        return self._rewritten(graph, switches)
+
+    def switches(self, positions: Collection[int]) -> dict[str, np.ndarray]:
+        """The further inputs with which the switchable graph quantises just these layers."""
+        return {_switch_name(layer): np.array(layer.position in positions) for layer in self.layers}
 
     def _calibrate(self, readers: Sequence[Layer], seen: Observer) -> None:
         first, arrays = readers[0], dict[str, np.ndarray]()
@@ -161,7 +167,7 @@ class Quantizer:
     def _name(self, layer: Layer, key: str) -> str:
         return f"truefuse.input{self._input_key(layer)}.{key}"
 
-    def _rewritten(self, graph: Graph, switches: Value | None) -> Graph:
+    def _rewritten(self, graph: Graph, switches: Mapping[Layer, Value]) -> Graph:
         pending = {layer.node: layer for layer in self.layers}
         images = {
             x.input: [y for y in self._readers[x.input] if y.node in pending]
@@ -171,9 +177,9 @@ class Quantizer:
         added, users = set[Node](), graph.users()
 
         def chosen(rounded: Value, plain: Value, layers: Iterable[Layer], facts: Facts) -> Value:
-            if switches is None or rounded is plain:
+            if not switches or rounded is plain:
                 return rounded
-            is_on = (ops.select(facts.new(switches), 0, layer.position) for layer in layers)
+            is_on = (facts.new(switches[layer]) for layer in layers)
             return ops.where(functools.reduce(operator.or_, is_on), rounded, plain)
 
         def quantize(node: Node, facts: Facts) -> Value | None:
@@ -231,6 +237,10 @@ class Quantizer:
             return ops.cast(y if is_for_weights or factors is None else y * factors, x.dtype)
         wide = x if factors is None else ops.widen(x) * (1 / factors)
         return ops.cast(activations.by_rows(wide) if layer.rounds_input else wide, x.dtype)
+
+
+def _switch_name(layer: Layer) -> str:
+    return f"truefuse.switch{layer.position}"
 
 
 def _bias_name(layer: Layer) -> str:
