@@ -14,6 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from truefuse.compat.input import Input
 from truefuse.errors import Error, InputError, RangeError
+from truefuse.pipeline.stack import with_room
 from truefuse.pytorch.tensors.kinds import is_strided
 from truefuse.pytorch.tensors.layouts import Layout
 from truefuse.pytorch.trace import aliasing, autocast, failures, kv_caches
@@ -50,7 +51,12 @@ def trace(
 
 @exclusive()
 def export_module(
-    module: torch.nn.Module, arguments: Arguments, device: torch.device | None, **options: Any
+    module: torch.nn.Module,
+    arguments: Arguments,
+    device: torch.device | None,
+    *,
+    may_return_cache: bool = True,
+    **options: Any,
 ) -> ExportedProgram:
     """Leaves of `arguments` may also be `DynamicExample`. Without a `device`, everything stays where it is.
 
@@ -61,7 +67,8 @@ def export_module(
     module = placed(module, device)
     if isinstance(module, torch.jit.ScriptModule):
         return export_script(module, arguments, device, lambda plain: export_module(plain, arguments, device))
-    kv_caches.allow_as_results(module, pytree.tree_leaves((arguments.args, arguments.kwargs), kv_caches.is_ours))
+    if may_return_cache:
+        kv_caches.allow_as_results(module, pytree.tree_leaves((arguments.args, arguments.kwargs), kv_caches.is_ours))
     leaves, structure = pytree.tree_flatten((arguments.args, arguments.kwargs))
     varying = [_varying(leaf, device) for leaf in leaves]
     # A tensor that the caller keeps on the host, beside others on the GPU, will come that way in later calls too.
@@ -103,6 +110,7 @@ def placed(module: Any, device: torch.device | None) -> Any:
     return copy.deepcopy(module, moved).to(device)
 
 
+@with_room
 def _export(module: torch.nn.Module, args: Any, kwargs: Any, **options: Any) -> ExportedProgram:
     quantizers.decompress(module)
     with (

@@ -10,6 +10,7 @@ import torch
 from truefuse.torch_internals.patches.buffers import assignments_as_writes
 from truefuse.torch_internals.patches.scoped import TRACING_LOCK
 from truefuse.torch_internals.patches.shapes import mended_shapes
+from truefuse.torch_internals.patches.size_cache import remembered_sizes
 from truefuse.torch_internals.patches.sizes import exact_sizes
 from truefuse.torch_internals.patches.stack_traces import user_frames_kept
 from truefuse.torch_internals.patches.threads import hidden_from_other_threads
@@ -30,6 +31,7 @@ def for_a_model(model: torch.nn.Module) -> Iterator[None]:
         TRACING_LOCK,
         hidden_from_other_threads(model),
         exact_sizes(),
+        remembered_sizes(),
         mended_shapes(),
         as_at_inference(),
         assignments_as_writes(model),
