@@ -1,10 +1,12 @@
 """A build fails if the engine goes wrong at a late step, with padding, or in a long sequence."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
 import truefuse
 from tests.support.language_models import language_model
@@ -12,7 +14,10 @@ from truefuse import generation
 from truefuse.generation import checking
 from truefuse.generation.compiler import GeneratorBuild
 from truefuse.generation.session import Session
+from truefuse.generation.state import Extents
+from truefuse.generation.tracing import trace
 from truefuse.pipeline.settings import Settings
+from truefuse.torch_internals import patches
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +70,28 @@ def test_a_model_that_a_trace_does_not_capture_is_refused():
     model.lm_head.register_forward_hook(lambda _, __, x: x if torch.compiler.is_exporting() else 1.01 * x)
     with pytest.raises(truefuse.VerificationError, match="differs from the model on one row"):
         generation.compile(model, max_length=16, max_batch=1)
+
+
+def test_a_model_that_takes_the_newest_key_to_be_the_last_is_refused_by_name():
+    sizes = {"vocab_size": 300, "hidden_size": 16, "num_heads": 2, "max_position_embeddings": 32, "window_size": 4}
+    model = hf.GPTNeoForCausalLM(hf.GPTNeoConfig(**sizes, num_layers=1, attention_types=[[["local"], 1]]))
+    with pytest.raises(truefuse.UnsupportedError, match="GPTNeoForCausalLM does not work with a cache of fixed size"):
+        generation.compile(model, max_batch=1)
+
+
+def test_samplers_are_built_again_if_the_config_misstates_the_vocabulary():
+    model = language_model("gpt2", n_layer=1)
+    model.config.vocab_size += 1
+    assert generation.compile(model, max_length=16, max_batch=1).verified
+
+
+def test_remembering_the_arithmetic_of_sizes_leaves_the_trace_as_it_is(monkeypatch):
+    def traced():
+        return str(trace(language_model("gemma"), Extents(256, 4, 256), None).graph)
+
+    remembered = traced()
+    monkeypatch.setattr(patches, "remembered_sizes", contextlib.nullcontext)
+    assert traced() == remembered
 
 
 @pytest.mark.parametrize("family", ["llama", "whisper"])

@@ -18,7 +18,8 @@ from truefuse.engine import Bundle
 from truefuse.engine.format.plan import Target
 from truefuse.generation import Generator
 from truefuse.generation.compiler import GeneratorBuild
-from truefuse.generation.state import Extents, next_of
+from truefuse.generation.sampling import sampler_graph
+from truefuse.generation.state import FEW_CANDIDATES, Extents, next_of
 from truefuse.pipeline.lower import lower
 from truefuse.pipeline.settings import Settings
 from truefuse.verify.results import Verification, Verify
@@ -68,7 +69,8 @@ def test_the_gpus_kernels_give_the_models_tokens_in_tritons_interpreter(compiled
     model, on_cpu = compiled("llama")
     build = GeneratorBuild(model, on_cpu.extents, Settings())
     generator = Generator(on_cpu.bundle)
-    context = InterpretedContext(build.graphs(build.traced.graph), build.traced.parameters)
+    drawing = {"sample_few": [sampler_graph(build.extents, build.vocabulary, 1, FEW_CANDIDATES)]}
+    context = InterpretedContext(build.graphs(build.traced.graph) | drawing, build.traced.parameters)
     monkeypatch.setattr(on_cpu.bundle, "context", lambda: context)
     settings = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True, "repetition_penalty": 9.0}
     for inputs in (prompts(8), prompts(8, 3)):

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from truefuse.engine import Engine
-from truefuse.errors import VerificationError
+from truefuse.errors import UnsupportedError, VerificationError
 from truefuse.generation.generator import Generator
 from truefuse.generation.options import GenerationOptions
 from truefuse.generation.state import FEW_CANDIDATES, FREE, Extents
-from truefuse.generation.tracing import decoder_arguments, takes
+from truefuse.generation.tracing import FixedCacheStep, decoder_arguments, takes
 from truefuse.generation.trials import TrialBatch
 from truefuse.torch_internals import pytree
 from truefuse.verify.compare import Tolerance, compare
@@ -124,6 +124,25 @@ def check_quantized(
         got, want = stepped_logits(generator, trial, number), traced_logits(whole, generator.extents, trial)
         attempts.append(judged(trial, got, want, lambda x=trial: source_logits(model, x), tolerance))  # type: ignore[misc]
     return attempts
+
+
+def require_any_capacity(model: Any, extents: Extents, trials: Sequence[TrialBatch], tolerance: Tolerance) -> None:
+    """Raises if the model's own code, with no engine, goes wrong in a cache that has room to spare."""
+
+    def in_pytorch(trial: TrialBatch, number: int) -> np.ndarray:
+        with torch.no_grad():
+            logits, *_ = FixedCacheStep(model)(**_tensors(model, trial.feed(extents, trial.tokens.shape[1] - 1)))
+        return logits.numpy(force=True)[None]
+
+    try:
+        check_floats(model, trials, in_pytorch, tolerance)
+    except VerificationError:
+        raise UnsupportedError(
+            f"{type(model).__name__} does not work with a cache of fixed size\n"
+            "  cause: in PyTorch too its logits change if the cache has room to spare, as when a model's code takes "
+            "the newest key to be the last\n"
+            "  fix: use torch.compile(model.forward, backend='truefuse', dynamic=True), whose cache grows"
+        ) from None
 
 
 def _tensors(model: Any, arrays: Feed) -> dict[str, torch.Tensor]:

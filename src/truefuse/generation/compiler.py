@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from truefuse.engine import Bundle, Engine
-from truefuse.errors import InputError, UnsupportedError
+from truefuse.errors import InputError, UnsupportedError, VerificationError
 from truefuse.generation import checking, sampling
 from truefuse.generation.entries import long_prompts, model_graphs
 from truefuse.generation.generator import Generator, as_array, describe
@@ -30,6 +31,7 @@ from truefuse.pipeline.model import BuildInput, Built
 from truefuse.pipeline.quantize import QuantizedBuild
 from truefuse.pipeline.report import Report
 from truefuse.pipeline.settings import Settings
+from truefuse.pipeline.stack import with_room
 from truefuse.pipeline.variants import with_one_target
 from truefuse.pytorch.settings import CompilationSettings
 from truefuse.pytorch.trace.arguments import Arguments, weights_of
@@ -61,8 +63,8 @@ _CHUNK = {"cpu": 256, "cuda": 2048}
 """So many tokens of a row keep the device's multipliers busy. More would only take more memory."""
 _FLOPS_TO_CHECK = {"cpu": 1e11, "cuda": 1e14}
 """What the source may spend on one trial."""
-_SAMPLED_TOGETHER = 16
-"""A GPU's samplers are tuned for so many rows. Their blocks are then large enough for more, and still many for one."""
+_SAMPLED_TOGETHER = {"cpu": 1, "cuda": 16}
+"""Samplers are tuned for so many rows. A GPU's blocks are then large enough for more, and still many for one."""
 _FEWEST_CHECKED = 64
 _OWN_TEXTS = 16
 
@@ -96,8 +98,13 @@ def compile(
     parsed = CompilationSettings.parse(settings)
     device = Arguments((), {}).device(parsed.device, weights_of(model))
     extents = Extents(max_length, max_batch, min(_CHUNK[device.type], max_length))
+    how, vocabulary = parsed.for_build(device), getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
     with _evaluating(model := placed(model, device)):
-        return GeneratorBuild(model, extents, parsed.for_build(device), encoder_example).run(parsed.calibration)
+        # Sorting takes dozens of short kernels, which are compiled while the trace leaves all cores but one idle.
+        with ThreadPoolExecutor(1) as pool:
+            ahead = pool.submit(_built_samplers, extents, vocabulary, how) if vocabulary and not how.debug else None
+            job = GeneratorBuild(model, extents, how, encoder_example)
+        return job.run(parsed.calibration, ahead.result() if ahead and job.vocabulary == vocabulary else None)
 
 
 class GeneratorBuild:
@@ -114,39 +121,42 @@ class GeneratorBuild:
         self.results = Verification(skipped="verification was turned off")
         self._floats: Engine | None = None
 
-    def run(self, calibration: Iterable[Any] | None = None) -> Generator:
+    @with_room
+    def run(
+        self, calibration: Iterable[Any] | None = None, samplers: dict[str, list[Built]] | None = None
+    ) -> Generator:
+        """`samplers` are those that draw tokens, if they have been built already."""
         whole, graph, parameters = None, self.traced.graph, self.traced.parameters
         if how := self.settings.quantize:
             whole, graph, parameters = self._quantized(how, calibration)
         built = {
             name: [self._built(name, x, parameters) for x in variants] for name, variants in self.graphs(graph).items()
         }
+        built |= samplers or _built_samplers(self.extents, self.vocabulary, self.settings)
         engines = iter(with_one_target([x.engine for variants in built.values() for x in variants]))
         entries = {name: [next(engines) for _ in variants] for name, variants in built.items()}
         report = Report.merge(x.report for variants in built.values() for x in variants)
         generator = Generator(Bundle(entries, _state_of(entries), self._description()), report)
         if self.settings.verify:
-            self.results = self.check(generator, self.settings.verify, whole)
+            try:
+                self.results = self.check(generator, self.settings.verify, whole)
+            except VerificationError:
+                trials = self._trials(self.settings.verify, Verification())
+                checking.require_any_capacity(self.model, self.extents, trials, self._tolerance(Verify()))
+                raise
         generator.bundle.metadata.update(self.results.to_metadata())
         self._complete(report, whole)
         return generator
 
     def graphs(self, traced: Graph) -> dict[str, list[Graph]]:
-        """By entry point, each with its variants."""
-        candidates = {"greedy": 1, "sample": self.vocabulary}
-        if self.vocabulary > FEW_CANDIDATES:
-            candidates["sample_few"] = FEW_CANDIDATES
-        on_gpu = self.settings.device == "cuda"
-        found = model_graphs(traced, self.traced.encoder_inputs, self.extents, on_gpu)
+        """By entry point, each with its variants. The samplers that draw are not among them."""
+        found = model_graphs(traced, self.traced.encoder_inputs, self.extents, self.settings.device == "cuda")
         found["start"] = [sampling.start_graph(self.extents, self.vocabulary)]
-        sizes = (self.extents, self.vocabulary, _SAMPLED_TOGETHER if on_gpu else 1)
-        found["penalize"] = [sampling.penalty_graph(*sizes)]
-        return found | {name: [sampling.sampler_graph(*sizes, x)] for name, x in candidates.items()}
+        sizes = (self.extents, self.vocabulary, _SAMPLED_TOGETHER[self.settings.device])
+        return found | {"penalize": [sampling.penalty_graph(*sizes)], "greedy": [sampling.sampler_graph(*sizes, 1)]}
 
     def _built(self, name: str, graph: Graph, parameters: Parameters) -> Built:
-        # Sorting takes dozens of short kernels, and tuning those would lengthen a build more than the model does.
-        effort = 0 if name.startswith("sample") else self.settings.effort
-        settings = dataclasses.replace(self.settings, verify=None, quantize=None, effort=effort)
+        settings = dataclasses.replace(self.settings, verify=None, quantize=None)
         return build(BuildInput(graph, parameters, name=name), settings)
 
     def _quantized(self, how: Quantize, calibration: Iterable[Any] | None) -> tuple[Built, Graph, Parameters]:
@@ -265,6 +275,16 @@ class GeneratorBuild:
 
 
 _FOR_TIMESTAMPS = ("alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id")
+
+
+@with_room
+def _built_samplers(extents: Extents, vocabulary: int, settings: Settings) -> dict[str, list[Built]]:
+    """Those that draw a token. Tuning their many kernels would lengthen a build more than the model does."""
+    settings = dataclasses.replace(settings, verify=None, quantize=None, effort=0, splits_ranges=False)
+    candidates = {"sample": vocabulary} | ({"sample_few": FEW_CANDIDATES} if vocabulary > FEW_CANDIDATES else {})
+    sizes = (extents, vocabulary, _SAMPLED_TOGETHER[settings.device])
+    graphs = {name: sampling.sampler_graph(*sizes, count) for name, count in candidates.items()}
+    return {name: [build(BuildInput(graph, {}, name=name), settings)] for name, graph in graphs.items()}
 
 
 def _state_of(entries: Mapping[str, list[Engine]]) -> dict[str, str]:

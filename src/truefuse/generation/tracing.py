@@ -23,6 +23,7 @@ from truefuse.generation.state import Extents, ranging
 from truefuse.ir import Graph, Op, Size, Value, Var
 from truefuse.ir.graph import HOST_OPS
 from truefuse.ir.narrowing import narrowed
+from truefuse.pipeline.stack import with_room
 from truefuse.pytorch.partition.decompose import decompose, opens_subclasses
 from truefuse.pytorch.partition.refusals import import_options
 from truefuse.pytorch.settings import CompilationSettings
@@ -49,6 +50,7 @@ class Traced:
     encoder_inputs: tuple[str, ...]
 
 
+@with_room
 def trace(model: Any, extents: Extents, encoder_example: torch.Tensor | None) -> Traced:
     _require_plain_cache(model)
     rows = torch.zeros((_BATCH, _CAPACITY), dtype=torch.int64, device=model.device)
@@ -64,7 +66,8 @@ def trace(model: Any, extents: Extents, encoder_example: torch.Tensor | None) ->
     varying = {name: DynamicExample(x, dict.fromkeys(axes, Dim.DYNAMIC)) for name, (x, axes) in inputs.items()}
     quantizers.decompress(model)
     with torch.no_grad():
-        imported = _imported(export_module(_Step(model), Arguments((), varying), model.device), model.device)
+        exported = export_module(FixedCacheStep(model), Arguments((), varying), model.device, may_return_cache=False)
+        imported = _imported(exported, model.device)
     graph = imported.graph
     if written := imported.boundary.mutated:
         raise UnsupportedError(
@@ -97,7 +100,9 @@ def decoder_arguments(model: Any, tokens: torch.Tensor, mask: torch.Tensor, posi
     return arguments
 
 
-class _Step(torch.nn.Module):
+class FixedCacheStep(torch.nn.Module):
+    """Gives the last logits, and then each layer's keys and values."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         # With the model's own members, so that weights and layers keep the names that the user knows.
