@@ -156,6 +156,8 @@ RECIPES = {
     "scaled": lambda a, b: a * (b - 3) + a,
     "chosen": lambda a, b: ops.where(a < b, a, b),
     "largest": lambda a, b: primitives.reduce(a, "max", [1]),
+    "widened": lambda a, b: ops.cast(a < b, DType.F32),
+    "summed integers": lambda a, b: primitives.reduce(ops.cast(a < b, DType.I32), "add", [0, 1]),
     "by way of the host": lambda a, b: ops.concat([primitives.reduce(a, "add", [0]), b], 0),
 }
 

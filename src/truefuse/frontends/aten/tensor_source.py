@@ -116,8 +116,8 @@ class TensorPacker(Packer):
                 return torch.where(condition, x, y)
             case Op.ELEMENTWISE if node.inputs[0].dtype.is_float:
                 return self._elementwise(node, operands)
-            case Op.ELEMENTWISE if node["fn"] == "cast" and node.output.dtype is DType.I32:
-                return operands[0].to(torch.int32)
+            case Op.ELEMENTWISE if node["fn"] == "cast" and node.output.dtype in (DType.I32, DType.F32):
+                return operands[0].to(TORCH_DTYPES[node.output.dtype])
             case Op.REDUCE if node["combine"] == "add" and node["axes"] and node.output.dtype is DType.I32:
                 return operands[0].sum(node["axes"], keepdim=True, dtype=torch.int32)
             case Op.REDUCE if node["combine"] == "max" and node["axes"] and operands[0].numel():
