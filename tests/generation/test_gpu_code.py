@@ -69,7 +69,7 @@ def test_the_gpus_kernels_give_the_models_tokens_in_tritons_interpreter(compiled
     model, on_cpu = compiled("llama")
     build = GeneratorBuild(model, on_cpu.extents, Settings())
     generator = Generator(on_cpu.bundle)
-    drawing = {"sample_few": [sampler_graph(build.extents, build.vocabulary, 1, FEW_CANDIDATES)]}
+    drawing = {"sample_few": [sampler_graph(build.extents, build.vocabulary, True, FEW_CANDIDATES)]}
     context = InterpretedContext(build.graphs(build.traced.graph) | drawing, build.traced.parameters)
     monkeypatch.setattr(on_cpu.bundle, "context", lambda: context)
     settings = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True, "repetition_penalty": 9.0}

@@ -25,5 +25,5 @@ def test_greedy_search_is_argmax_with_ties_signed_zeros_infinities_and_nans(voca
         "counts": np.zeros(len(Count), np.int64),
         "rates": np.ones(len(Rate), np.float32),
     }
-    results = build(sampler_graph(Extents(4, rows, 4), vocabulary, 4, 1), device).run(given)
+    results = build(sampler_graph(Extents(4, rows, 4), vocabulary, True, 1), device).run(given)
     np.testing.assert_array_equal(results["tokens.next"][:, 2], logits.argmax(1))

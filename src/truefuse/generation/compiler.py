@@ -63,8 +63,6 @@ _CHUNK = {"cpu": 256, "cuda": 2048}
 """So many tokens of a row keep the device's multipliers busy. More would only take more memory."""
 _FLOPS_TO_CHECK = {"cpu": 1e11, "cuda": 1e14}
 """What the source may spend on one trial."""
-_SAMPLED_TOGETHER = {"cpu": 1, "cuda": 16}
-"""Samplers are tuned for so many rows. A GPU's blocks are then large enough for more, and still many for one."""
 _FEWEST_CHECKED = 64
 _OWN_TEXTS = 16
 
@@ -152,7 +150,7 @@ class GeneratorBuild:
         """By entry point, each with its variants. The samplers that draw are not among them."""
         found = model_graphs(traced, self.traced.encoder_inputs, self.extents, self.settings.device == "cuda")
         found["start"] = [sampling.start_graph(self.extents, self.vocabulary)]
-        sizes = (self.extents, self.vocabulary, _SAMPLED_TOGETHER[self.settings.device])
+        sizes = (self.extents, self.vocabulary, self.settings.device == "cuda")
         return found | {"penalize": [sampling.penalty_graph(*sizes)], "greedy": [sampling.sampler_graph(*sizes, 1)]}
 
     def _built(self, name: str, graph: Graph, parameters: Parameters) -> Built:
@@ -282,7 +280,7 @@ def _built_samplers(extents: Extents, vocabulary: int, settings: Settings) -> di
     """Those that draw a token. Tuning their many kernels would lengthen a build more than the model does."""
     settings = dataclasses.replace(settings, verify=None, quantize=None, effort=0, splits_ranges=False)
     candidates = {"sample": vocabulary} | ({"sample_few": FEW_CANDIDATES} if vocabulary > FEW_CANDIDATES else {})
-    sizes = (extents, vocabulary, _SAMPLED_TOGETHER[settings.device])
+    sizes = (extents, vocabulary, settings.device == "cuda")
     graphs = {name: sampling.sampler_graph(*sizes, count) for name, count in candidates.items()}
     return {name: [build(BuildInput(graph, {}, name=name), settings)] for name, graph in graphs.items()}
 

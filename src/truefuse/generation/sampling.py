@@ -9,6 +9,9 @@ from truefuse import ops
 from truefuse.generation.state import FREE, Count, Extents, Rate, Role, next_of
 from truefuse.ir import DType, Graph, Tracer, Value, primitives
 
+_GPU_ROWS = 16
+"""A GPU's samplers are tuned for so many. Their blocks are then large enough for more, and still many for one."""
+
 
 def start_graph(extents: Extents, vocabulary: int) -> Graph:
     """Takes the prompts and the settings of a call, and makes state of them."""
@@ -27,9 +30,9 @@ def start_graph(extents: Extents, vocabulary: int) -> Graph:
         return _finish(tracer, {**given, "positions": positions, "finished": finished})
 
 
-def penalty_graph(extents: Extents, vocabulary: int, typical_batch: int) -> Graph:
+def penalty_graph(extents: Extents, vocabulary: int, on_gpu: bool) -> Graph:
     """Makes the tokens up to `column` less likely. One that was seen twice is written twice, with the same number."""
-    rows = (batch := extents.batch(typical=typical_batch), extents.capacity)
+    rows = (batch := extents.batch(typical=_GPU_ROWS if on_gpu else 1), extents.capacity)
     with Tracer() as tracer:
         logits = tracer.input("logits", DType.F32, (batch, vocabulary))
         tokens, mask = tracer.input("tokens", DType.I64, rows), tracer.input("mask", DType.BOOL, rows)
@@ -40,9 +43,9 @@ def penalty_graph(extents: Extents, vocabulary: int, typical_batch: int) -> Grap
         return _finish(tracer, {"logits": primitives.scatter(logits, places, new)})
 
 
-def sampler_graph(extents: Extents, vocabulary: int, typical_batch: int, candidates: int) -> Graph:
+def sampler_graph(extents: Extents, vocabulary: int, on_gpu: bool, candidates: int) -> Graph:
     """Puts a token in the column after `column`, drawn from the best `candidates`. With one, it is greedy search."""
-    rows = (batch := extents.batch(typical=typical_batch), extents.capacity)
+    rows = (batch := extents.batch(typical=_GPU_ROWS if on_gpu else 1), extents.capacity)
     with Tracer() as tracer:
         logits = tracer.input("logits", DType.F32, (batch, vocabulary))
         tokens = tracer.input("tokens", DType.I64, rows)
@@ -51,7 +54,8 @@ def sampler_graph(extents: Extents, vocabulary: int, typical_batch: int, candida
         counts, rates = tracer.input("counts", DType.I64, (len(Count),)), tracer.input("rates", DType.F32, (len(Rate),))
         scores = ops.where(_is_banned(roles, counts, column), -math.inf, logits)
         if candidates == 1:
-            token = _best(scores)
+            # A CPU is slower at one pass over 64-bit integers than at two over floats.
+            token = _best(scores) if on_gpu else ops.argmax(scores, -1)
         else:
             tracer.seed = _at(counts, Count.SEED) + _at(column, 0) * (1 << 32)
             token = _drawn(scores, candidates, _at(counts, Count.TOP_K), rates)
