@@ -34,9 +34,11 @@ def pipelined(m, n, k, *, stages, warps=4, **options):
 
 
 def warp_specialised(m, n, k, *, stages, warps=4, runs=0, halo=0, **options):
-    steps = [WarpSpecialisedMatmul.in_runs] * bool(runs) + [WarpSpecialisedMatmul.with_halo] * bool(halo)
-    pick = _exactly(WarpSpecialisedMatmul(m, n, k, warps, stages, tf32=False, tma=True, **options), *steps)
-    pick.words = [f"taps={halo}"] * bool(halo and has_rings_of_rows()) + [f"vector={runs}"] * bool(runs)
+    """`runs` and `halo` are the vector and the taps that some layer is to get."""
+    steps = {WarpSpecialisedMatmul.in_runs: runs, WarpSpecialisedMatmul.with_halo: halo and has_rings_of_rows()}
+    wanted = WarpSpecialisedMatmul(m, n, k, warps, stages, tf32=False, tma=True, **options)
+    pick = _exactly(wanted, *filter(steps.get, steps))
+    pick.words = [word for word, is_asked in zip((f"vector={runs}", f"taps={halo}"), steps.values()) if is_asked]
     return pick
 
 

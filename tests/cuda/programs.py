@@ -203,15 +203,15 @@ def windows(m):
 
 
 @program
+def wide(m):
+    return [ops.linear(m.input(F16, 300, 64), m.weight(F16, 320, 64), m.weight(F16, 320)) + m.input(F16, 300, 320)]
+
+
+@program
 def three_blocks(m):
     """The queries are whole blocks of 64, but no whole tiles of 128."""
     q, k, v = (m.input(F16, 3, 2, length, 32) for length in (320, 150, 150))
     return [ops.attention(q, k, v, m.given(m.random.random((3, 1, 1, 150)) > 0.3))]
-
-
-@program
-def causal_blocks(m):
-    return [ops.attention(*(m.input(F16, 1, 3, 300, 32) for _ in "qkv"), causal=True)]
 
 
 @program

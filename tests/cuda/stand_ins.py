@@ -112,6 +112,11 @@ def levels(dtype, flips=False):
     return convert
 
 
+def and_or_halves(x, mask, bits):
+    halves = x.handle.data >> np.arange(x.shape[-1].value) % 2 * 16
+    return tensor((halves & mask | bits).astype(np.int16), x.to(tl.int16))
+
+
 class Cell:
     """A barrier, or the piece of a `ring` that starts at an element."""
 
@@ -135,9 +140,10 @@ class Cell:
                 self.phase, self.arrivals = self.phase ^ 1, self.needed
                 changed.notify_all()
 
-    def wait(self, phase):
+    def wait(self, phase, pred=True):
         with changed:
-            assert changed.wait_for(lambda: self.phase != number(phase), PATIENCE), "the kernel hangs"
+            has_ended = changed.wait_for(lambda: not number(pred) or self.phase != number(phase), PATIENCE)
+            assert has_ended, "the kernel hangs"
 
 
 class View:
@@ -155,9 +161,7 @@ class View:
         return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 
 
-def allocate(dtype, shape, layout, value=None):
-    if value is not None:
-        return value
+def allocate(dtype, shape, layout):
     ring = types.SimpleNamespace(dtype=dtype, data=np.zeros(np.prod(shape), interpreter._get_np_dtype(dtype)))
     cells = [Cell(ring, i * np.prod(shape[1:])) for i in range(shape[0])]
     ring.index = lambda i: cells[number(i)]
@@ -241,6 +245,9 @@ def namespace():
         **{f"{kind}_{count}": vector_load(count) for kind in ("load", "stream") for count in (1, 2, 4)},
         **{f"checked_{pack}": checked for pack in CHECKED_PACKS},
         **{f"{name}{suffix}": convert for name, convert in to_bytes.items() for suffix in ("", "_alone")},
+        **dict.fromkeys(["widen_int8", "widen_uint8"], lambda x: x.to(tl.float32)),
+        "and_or_halves": and_or_halves,
+        "mma_v2": lambda a, b, acc: tl.dot(a, b, acc),
         "at_least": from_numpy(np.fmax),
         "whole_plus": lambda x, zero: from_numpy(np.rint)(x) + zero,
         "TensorDescriptor": descriptor,
@@ -261,7 +268,6 @@ def namespace():
         "hopper": space(
             mbarrier=barriers,
             tma=space(async_copy_global_to_shared=copy),
-            fence_async_shared=nothing,
             warpgroup_mma_init=lambda x: x,
             warpgroup_mma=product,
             warpgroup_mma_wait=product_wait,

@@ -1,12 +1,13 @@
 """Int8 and fp8 products, and narrow weights: in Triton's interpreter, compiled for each architecture, and on a GPU."""
 
+import functools
 import re
 
 import numpy as np
 import pytest
 
 from tests.cuda.interpreted import InterpretedBackend, InterpretedRuntime
-from tests.cuda.picks import first, only, pipelined, warp_specialised
+from tests.cuda.picks import first, having, only, pipelined, warp_specialised
 from tests.cuda.programs import Maker, assert_runs_right
 from truefuse import ops
 from truefuse.backends.base import Options
@@ -96,6 +97,7 @@ CASES = [
     (block, warp_specialised(128, 128, 64, stages=3, persistent=1, consumers=2, runs=8, halo=3)),
     (gated, pipelined(64, 64, 64, stages=2)),
     (gated, warp_specialised(64, 64, 64, stages=2)),
+    (gated, warp_specialised(64, 64, 64, stages=2, runs=8)),
 ]
 KINDS = pytest.mark.parametrize("kind", ["int8", "fp8"])
 
@@ -120,11 +122,11 @@ def test_other_cards_and_fp8_in_floats_on_one_without_it(arch, kind):
     assert bool(multiplies_levels(plan, kind)) == ((arch, kind) != ("sm_80", "fp8"))
 
 
-@pytest.mark.parametrize(("kind", "bytes_each"), [("int8", 1), ("fp8", 1), ("int4", 0.625)])
+@pytest.mark.parametrize(("kind", "bytes_each"), [("int8", 1), ("fp8", 1), ("int4", 0.5625)])
 def test_siblings_are_joined_and_stay_narrow(kind, bytes_each):
     graph, maker = traced(heads, kind)
     plan = lower(graph, InterpretedBackend(), Options()).plan
-    assert sum("tl.dot(" in code.source for code in plan.kernels) == 1
+    assert sum(code.entry.startswith(("matmul", "matvec")) for code in plan.kernels) == 1
     assert sum(plan.weights) < 1.1 * bytes_each * 128 * 128
     assert_runs_right(graph, maker, InterpretedBackend(), InterpretedRuntime)
 
@@ -194,9 +196,9 @@ def test_an_epilogue_has_one_scale_and_one_bias_however_many_the_model_has():
     assert ".to(tl.float16).to(tl.float32)" not in source and sorted(plan.weights)[:-2] == [4 * 64] * 2
 
 
-def narrow_weights(m, kind):
+def narrow_weights(m, kind, rows=3):
     """Two gates over a sum that is no whole number of steps, and a lone layer whose columns are no whole tiles."""
-    x = m.input(F16, sym.symbol("rows", 1, 4, 3), 1152)
+    x = m.input(F16, sym.symbol("rows", 1, max(rows, 4), rows), 1152)
 
     def layer(columns):
         if kind != "pairs":
@@ -209,27 +211,37 @@ def narrow_weights(m, kind):
     return [ops.tanh(layer(16)) * layer(16), layer(21) + ops.narrow(x, 1, 0, 21)]
 
 
-NARROW = pytest.mark.parametrize("kind", ["int4", "int8", "pairs"])
+NARROW = pytest.mark.parametrize(
+    ("kind", "rows", "pick"),
+    [(kind, 3, having("FewRows")) for kind in ("int4", "int8", "pairs")]
+    + [("int4", 1, having("Nibble", "=16")), ("pairs", 3, having("Nibble", "=32")), ("int4", 11, having("Nibble"))],
+)
+
+
+def with_rows(kind, rows):
+    return traced(functools.partial(narrow_weights, rows=rows), kind)
 
 
 @NARROW
-def test_a_few_rows_in_the_interpreter(kind):
-    assert_runs_right(*traced(narrow_weights, kind), InterpretedBackend(), InterpretedRuntime)
+def test_a_few_rows_in_the_interpreter(kind, rows, pick):
+    assert_runs_right(*with_rows(kind, rows), InterpretedBackend(pick=pick), InterpretedRuntime)
 
 
 @NARROW
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_a_few_rows_compile(kind, arch):
-    plan = lower(traced(narrow_weights, kind)[0], CudaBackend(arch), Options()).plan
+def test_a_few_rows_compile(kind, rows, pick, arch, monkeypatch):
+    only(pick, monkeypatch)
+    plan = lower(with_rows(kind, rows)[0], CudaBackend(arch), Options()).plan
     assert [code.entry.partition("_")[0] for code in plan.kernels] == ["matvec"] * 2
+    assert all(("mma_v2(" in code.source) == ("Nibble" in pick.words) for code in plan.kernels)
 
 
 @pytest.mark.gpu
 @NARROW
-def test_a_few_rows_on_a_gpu(kind, monkeypatch):
-    only(first, monkeypatch)
+def test_a_few_rows_on_a_gpu(kind, rows, pick, monkeypatch):
+    only(pick, monkeypatch)
     assert_runs_right(
-        *traced(narrow_weights, kind), CudaBackend(), lambda lowered, weights: CudaRuntime(lowered.plan, weights)
+        *with_rows(kind, rows), CudaBackend(), lambda lowered, weights: CudaRuntime(lowered.plan, weights)
     )
 
 

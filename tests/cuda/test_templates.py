@@ -44,8 +44,8 @@ ONLY_AS_PICKED = (
     "residuals",
     "strided",
     "windows",
+    "wide",
     "three_blocks",
-    "causal_blocks",
     "wide_window",
     "many_sorts",
     "turned",
@@ -82,14 +82,15 @@ WARP_SPECIALISED = [
     ("gated", warp_specialised(64, 96, 32, stages=3, persistent=1, consumers=2)),
     ("gated", warp_specialised(64, 16, 32, stages=3, split_k=2)),
     ("residuals", warp_specialised(64, 32, 32, stages=4, split_k=2, runs=8)),
+    ("wide", warp_specialised(128, 192, 32, stages=3, persistent=1, consumers=2, runs=8)),
+    ("wide", warp_specialised(128, 256, 64, warps=8, stages=3, runs=8)),
     ("windows", warp_specialised(128, 96, 32, stages=3, persistent=1, consumers=2, runs=8, halo=3)),
     ("windows", warp_specialised(128, 64, 32, warps=8, stages=3, halo=3)),
     ("convolution", warp_specialised(64, 64, 64, stages=2, runs=8, halo=3)),
     ("enlarged", warp_specialised(64, 64, 32, stages=3, persistent=1, consumers=2, runs=8, halo=2)),
     ("three_blocks", attending(128, 128)),
-    ("three_blocks", attending(128, 64, 3, persistent=True, ping_pong=True)),
-    ("three_blocks", attending(192, 64, ping_pong=True)),
-    ("causal_blocks", attending(64, 128, persistent=True)),
+    ("three_blocks", attending(128, 64, 3, persistent=True)),
+    ("three_blocks", attending(64, 128, persistent=True)),
 ]
 CASES += WARP_SPECIALISED
 CASES += [

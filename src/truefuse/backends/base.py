@@ -79,8 +79,8 @@ class Machine(Protocol):
         """How many rows a reduction needs to keep the machine busy. Ones with fewer and longer rows are split."""
 
     @property
-    def reduces_by_channel(self) -> bool:
-        """Whether a group norm should sum each channel by itself first, so that its vectors are whole."""
+    def narrow_group(self) -> int:
+        """A norm's group of fewer channels than this is summed one channel at a time, with its neighbours."""
 
     @property
     def has_costly_launches(self) -> bool:

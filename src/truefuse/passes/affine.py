@@ -58,7 +58,7 @@ def fold_affine(graph: Graph) -> Graph:
     users, outputs, inner = graph.users(), set(graph.outputs), set[Node]()
     narrowed: set[Node] = set()
     """Those whose results are stored in under 32 bits, or only go on in their epilogue to some that are."""
-    for node in (x for x in reversed(graph.nodes) if x in product and x.op is Op.ELEMENTWISE or x in steps):
+    for node in (x for x in reversed(graph.nodes) if x.op is Op.ELEMENTWISE and (x in product or x in steps)):
         after, is_narrow = users[node.output], node.output.dtype.itemsize < 4
         goes_on = node.output not in outputs and all(product.get(x) == product.get(node, product.get(x)) for x in after)
         ends_narrow = goes_on and narrowed.issuperset(after)
@@ -79,7 +79,9 @@ def fold_affine(graph: Graph) -> Graph:
             return first
         (second,) = others
         if node["fn"] in ("max", "min"):
-            return _Affine(((primitives.elementwise(node["fn"], first.value(), second.offset), None),))
+            limit = number(node.inputs[1])
+            assert limit is not None
+            return _Affine(((primitives.elementwise(node["fn"], first.value(), limit), None),))
         if node["fn"] == "mul":
             moving, fixed = (first, second) if first.terms else (second, first)
             assert fixed.offset is not None

@@ -10,6 +10,7 @@ from truefuse.ir import Op, Shape, Size, Value, primitives, sym
 from truefuse.ir.graph import emit
 from truefuse.ir.quantized import unpacking
 from truefuse.ops.shape import replaced
+from truefuse.schedule.constants import is_widening
 
 Recipe = Callable[[Callable[[Value], Value]], Value]
 """Makes the joined tensor, given what each old value has become."""
@@ -32,7 +33,9 @@ def _recipe(parts: Sequence[Value], axis: int, steps: frozenset[Value]) -> Recip
     if any((x.dtype, replaced(x.shape, axis, shape[axis])) != (parts[0].dtype, shape) for x in parts):
         return None
     is_formula = first.op in (Op.FULL, Op.IOTA) or (first.op is Op.VIEW and first["fill"] is None)
-    if not (is_formula or parts[0] in steps):
+    # Scales of 16 bits stay so.
+    is_widened = all(is_widening(x.node) for x in parts) and len({x.node.inputs[0].dtype for x in parts}) == 1
+    if not (is_formula or is_widened or parts[0] in steps):
         return functools.partial(_concatenated, parts, axis)
     if any(x.node.op is not first.op for x in parts):
         return None

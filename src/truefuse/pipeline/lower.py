@@ -47,9 +47,7 @@ def lower(
         return with_copies(backend.prepare(inner, in_place))
 
     with deep_recursion():
-        graph = optimize(
-            graph, prepare, backend.machine.parallel_rows, on_pass, in_place, backend.machine.reduces_by_channel
-        )
+        graph = optimize(graph, prepare, backend.machine.parallel_rows, on_pass, in_place, backend.machine.narrow_group)
         builder = _PlanBuilder(backend.machine, in_place)
         known = known_values(graph)
         settled = [node for node in graph.nodes if node.op is Op.CHECK and node.inputs[0] in known]

@@ -18,6 +18,8 @@ from truefuse.weights import WeightSource
 GROUP = 64
 """So many int4 levels along a row share a scale and an offset."""
 _HALF = GROUP // 2
+_FACTOR = DType.BF16
+"""Of those. Rounding them moves a weight by a few hundredths of a level, and saves a tenth of the bytes."""
 _HOST_CHUNK, _DEVICE_CHUNK = 1 << 18, 1 << 26
 """So many weights are rounded at a time."""
 _SAMPLED_ROWS = 128
@@ -60,7 +62,7 @@ class QuantizedMatrix:
         levels, *factors = (ops.parameter(name, DType.of(x.dtype), x.shape) for name, x in self.arrays.items())
         if self.kind != "int4":
             return ops.dequantize(levels, *factors)
-        scales, offsets = (ops.view(x, self.shape, lambda n, k: (n, k // GROUP)) for x in factors)
+        scales, offsets = (ops.view(ops.widen(x), self.shape, lambda n, k: (n, k // GROUP)) for x in factors)
         pairs = ops.view(levels, self.shape, lambda n, k: (n, k // GROUP * _HALF + k % _HALF))
         shifts = ops.iota(self.shape, lambda n, k: k // _HALF % 2 * 4)
         nibbles = ops.cast(pairs, DType.I32) >> ops.cast(shifts, DType.I32) & 15
@@ -96,7 +98,8 @@ def on_grid(rows: Tensor, kind: str) -> Tensor:
         return cast(levels, DType.F32) * scales
     pairs = levels.reshape(len(rows), -1, _HALF)
     nibbles = library(rows).concatenate([pairs & 15, pairs >> 4], 2)
-    return (nibbles * scales[..., None] + offsets[0][..., None]).reshape(rows.shape)
+    scale, offset = (cast(x, DType.F32)[..., None] for x in (scales, *offsets))
+    return (nibbles * scale + offset).reshape(rows.shape)
 
 
 def _to_fp8(rows: Tensor) -> dict[str, Tensor]:
@@ -117,10 +120,11 @@ def _to_int4(rows: Tensor) -> dict[str, Tensor]:
     # The line of least squared error through these levels lies a little inside the extremes.
     middle = levels.mean(2)
     centred = levels - middle[..., None]
-    scales = (centred * groups).sum(2) / (centred * centred).sum(2).clip(1e-6, None)
+    scales = cast((centred * groups).sum(2) / (centred * centred).sum(2).clip(1e-6, None), _FACTOR)
+    offsets = cast(groups.mean(2) - cast(scales, DType.F32) * middle, _FACTOR)
     nibbles = cast(levels, DType.U8)
     pairs = nibbles[..., :_HALF] | nibbles[..., _HALF:] << 4
-    return {"levels": pairs.reshape(len(rows), -1), "scales": scales, "offsets": groups.mean(2) - scales * middle}
+    return {"levels": pairs.reshape(len(rows), -1), "scales": scales, "offsets": offsets}
 
 
 def _row_scales(rows: Tensor, top: float) -> Tensor:

@@ -31,6 +31,8 @@ class Rates:
     card_memory_bytes: float
     step_ns: float
     """The latency of one step of a sum."""
+    promotion_ns: float
+    """What the tensor cores lose in each step while fp8 sums are added to the accumulators."""
     first_fetch_ns: float
     split_k_ns: float
     launch_ns: float
@@ -51,6 +53,7 @@ H100_RATES = Rates(
     card_l2_bytes=14500,
     card_memory_bytes=2900,
     step_ns=60,
+    promotion_ns=80,
     first_fetch_ns=330,
     split_k_ns=1250,
     launch_ns=2000,
@@ -118,7 +121,7 @@ class Gpu:
     """What the rates were derived from, unless they were fitted."""
 
     parallel_rows = 512
-    reduces_by_channel = False
+    narrow_group = 16
     has_costly_launches = True
     runs_concurrently = True
     reads_plain_weights = True

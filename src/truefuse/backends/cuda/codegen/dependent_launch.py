@@ -50,7 +50,13 @@ def prefetch_weights(e: Emitter, kernel: Kernel, gpu: Gpu, blocks: Size) -> None
                 e.line(f"prefetch({address}, tl.minimum({size} - {start}, {share}))")
 
 
-def preload(e: Emitter, roots: Sequence[Scalar], weights_only: bool = False, skip: Container[Scalar] = ()) -> None:
+def preload(
+    e: Emitter,
+    roots: Sequence[Scalar],
+    weights_only: bool = False,
+    skip: Container[Scalar] = (),
+    most: float = _MOST_EARLY_LOADS,
+) -> None:
     """Issues the few loads under `roots`, but not under `skip`, that can go now, so that their latency is hidden."""
     bound = {var for scope in e.scopes for var in scope.bindings}
 
@@ -58,7 +64,7 @@ def preload(e: Emitter, roots: Sequence[Scalar], weights_only: bool = False, ski
         return isinstance(x, Result) or (weights_only and isinstance(x, Load) and not x.arg.constant)
 
     loads = [x for x in body.walk(*roots, skip=skip) if isinstance(x, Load) and not must_wait(x)]
-    if len(loads) <= _MOST_EARLY_LOADS:
+    if len(loads) <= most:
         for load in loads:
             if load.vars <= bound and not any(map(must_wait, body.walk(load))):
                 e.value(load)

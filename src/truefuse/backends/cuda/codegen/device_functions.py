@@ -51,6 +51,11 @@ def and_or(x, mask, bits):
     # An instruction takes one constant, so the assembler would make two of it.
     return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xea;", "=r,r,r,r", [x, mask, bits], tl.int32, True, 1)
 
+def and_or_halves(x, mask: tl.constexpr, bits: tl.constexpr):
+    # Neighbours hold the same word. The first gets its low half, and the second its high one.
+    operands = [x, mask * 0x10001, bits * 0x10001]
+    return tl.inline_asm_elementwise("lop3.b32 $0, $1, $3, $5, 0xea;", "=r,r,r,r,r,r,r", operands, tl.int16, True, 2)
+
 def at_least(x, lowest):
     # A NaN becomes the other operand.
     return tl.inline_asm_elementwise("max.f32 $0, $1, $2;", "=f,f,f", [x, lowest], tl.float32, True, 1)
@@ -118,7 +123,7 @@ def quick_exp2(x):
 def called_by(statements: str, own: Sequence[str] = ()) -> list[str]:
     """The definitions that `statements` need, directly or not, from among the common ones and a kernel's `own`."""
     found: dict[str, str] = {}
-    common = (*_FUNCTIONS.strip().split("\n\n"), *map(_overflow_check, CHECKED_PACKS), *_to_bytes())
+    common = (*_FUNCTIONS.strip().split("\n\n"), *map(_overflow_check, CHECKED_PACKS), *_to_bytes(), *_widenings())
     known = {text[len("def ") : text.index("(")]: text.strip() for text in (*common, *own)}
     pending = [statements]
     while pending:
@@ -150,6 +155,19 @@ def _to_bytes() -> Iterator[str]:
         ):
             lines = f'convert: tl.constexpr = "{{ {text} }}"', f"return tl.inline_asm_elementwise(convert, {call}"
             yield "\n    ".join([f"def {name}{suffix}(x):", *lines])
+
+
+def _widenings() -> Iterator[str]:
+    """Bytes become floats by being put into the fraction of 2²³: a conversion runs at an eighth of that rate."""
+    for name, shift in (("uint8", 0), ("int8", 128)):
+        steps = [".reg .b32 word, bits;", f"xor.b32 word, $4, {shift * 0x01010101};"]
+        for i in range(4):
+            steps.append(f"prmt.b32 bits, word, 0x4B000000, 0x744{i}; sub.f32 ${i}, bits, {2.0**23 + shift};")
+        yield (
+            f"def widen_{name}(x):\n"
+            f'    convert: tl.constexpr = "{{ {" ".join(steps)} }}"\n'
+            '    return tl.inline_asm_elementwise(convert, "=f,=f,=f,=f,r", [x], tl.float32, is_pure=True, pack=4)'
+        )
 
 
 @functools.cache

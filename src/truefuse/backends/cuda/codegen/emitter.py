@@ -344,6 +344,10 @@ class Emitter:
 
     def _applied(self, node: Apply) -> Term:
         first, last = node.args[0], node.args[-1]
+        if node.fn == "cast" and isinstance(first, Load) and first.dtype in (DType.I8, DType.U8):
+            x = self.value(first)
+            if node.dtype is DType.F32 and math.prod(x.shape) >= 4 * 32 * self.most_warps:
+                return self.let(f"widen_{first.dtype.value}({x})", x.shape)
         if found := scalars.as_device_function(node):
             function, arguments = found
             operands = [self.value(x) for x in arguments]

@@ -59,6 +59,7 @@ class GluonEmitter(Emitter):
         "from triton.experimental.gluon import language as gl\n"
         "from triton.experimental.gluon.language import NVMMASharedLayout\n"
         "from triton.experimental.gluon.language.nvidia import hopper\n"
+        "from triton.experimental.gluon.language.nvidia.ampere import mma_v2\n"
         "from triton.experimental.gluon.nvidia.hopper import TensorDescriptor"
     )
     layout = "coalesced"
@@ -94,7 +95,8 @@ class GluonEmitter(Emitter):
         self.line(f"{name}: gl.constexpr = gl.BlockedLayout({per_thread}, {threads}, {warps}, {order})")
 
     def accumulator_layout(self, name: str, warps: int, columns: int, itemsize: int) -> None:
-        instruction = [16, columns, 32 // itemsize]
+        # Triton 3.6 knows no instruction for 256 columns of integers.
+        instruction = [16, min(columns, 128 * itemsize), 32 // itemsize]
         self.line(f"{name}: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [{warps}, 1], {instruction})")
 
     def runs_layout(self, name: str, warps: int, vector: int) -> None:
@@ -106,8 +108,8 @@ class GluonEmitter(Emitter):
             ]
 
         registers, lanes = bases(1, 1, vector) + bases(0, 8, 16), bases(1, vector, 4 * vector) + bases(0, 1, 8)
-        parts = registers, lanes, bases(0, 16, 16 * warps), [], [16 * warps, 4 * vector]
-        self.line(f"{name}: gl.constexpr = gl.DistributedLinearLayout{parts}")
+        parts = f"{registers}, {lanes}, {bases(0, 16, 16 * warps)}, [], {[16 * warps, 4 * vector]}"
+        self.line(f"{name}: gl.constexpr = gl.DistributedLinearLayout({parts})")
 
     def ring(self, name: str, stages: int, maps: Sequence[TensorMap], filler: TensorMap) -> None:
         dtype, shape = scalars.type_name(filler.dtype), [stages, *tma.as_rows(filler.block)]

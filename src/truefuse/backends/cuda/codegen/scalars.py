@@ -143,7 +143,7 @@ def as_device_function(node: Apply) -> tuple[str, tuple[Scalar, ...]] | None:
 
 
 def _as_levels(node: Apply) -> tuple[str, tuple[Scalar, ...]] | None:
-    """Rounding and saturating to bytes takes one instruction for two, where a conversion runs at an eighth of the rate."""
+    """One instruction rounds and saturates two bytes, where a conversion runs at an eighth of the rate."""
     if node.fn == "bitcast" and node.dtype is DType.I8 and isinstance(flipped := node.args[0], Apply):
         levels, bits = flipped.args if flipped.fn == "xor" else (None, None)
         found = _as_levels(levels) if isinstance(levels, Apply) and bits is const(128, DType.U8) else None

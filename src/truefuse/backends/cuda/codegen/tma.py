@@ -174,12 +174,14 @@ def interleaved(found: TmaAccess, vector: int) -> TmaAccess | None:
     Of every eight columns of an accumulator, each of four threads holds two.
     """
     x, run = found.tensor_map, 4 * vector
-    if found.is_transposed or len(x.shape) != 2 or sym.mod(x.shape[0], run) != 0 or x.block[0] % run:
+    *gates, (size, row, block, at), depth = zip(x.shape, x.strides, x.block, found.at)
+    if found.is_transposed or sym.mod(size, run) != 0 or block % run or (gates and block != run):
         return None
-    inside, row = (vector // 2, 4, 2), x.strides[0]
-    shape, block = (x.shape[0] // run, *inside, x.shape[1]), (x.block[0] // run, *inside, x.block[1])
-    tensor_map = dataclasses.replace(x, shape=shape, strides=(run * row, 2 * row, vector * row, row, 1), block=block)
-    return TmaAccess(tensor_map, (found.at[0] // run, 0, 0, 0, found.at[1]))
+    # There are only five axes, so beside gates a tile has just one group of runs.
+    pairs = (size // 2, 2 * row, vector // 2, at // 2) if gates else (vector // 2, 2 * row, vector // 2, 0)
+    outer = gates or [(size // run, run * row, block // run, at // run)]
+    shape, strides, blocks, corner = zip(*outer, pairs, (4, vector * row, 4, 0), (2, row, 2, 0), depth)
+    return TmaAccess(dataclasses.replace(x, shape=shape, strides=strides, block=blocks), corner)
 
 
 @functools.lru_cache(64)

@@ -8,6 +8,7 @@ from truefuse import ops
 from truefuse.backends.cuda.rewrites.alignment import is_dense_float, missing_zeros, with_zeros
 from truefuse.backends.cuda.target import Gpu
 from truefuse.ir import DType, Graph, Node, Op, Value, primitives, sym
+from truefuse.ir.quantized import unpacking
 from truefuse.passes.rewrite import Facts, Rule, rule
 from truefuse.schedule.roots import base_of
 from truefuse.schedule.scheduler import lies_apart
@@ -30,7 +31,7 @@ def split_k_into_norms(graph: Graph, gpu: Gpu) -> Rule:
         if b.ndim != 2 or not facts.is_constant(b) or facts.is_constant(a) or not is_dense_float(node):
             return None
         (depth, columns), rows = map(sym.hint, b.shape), sym.product(shape[:-1])
-        if sym.hint(rows) < 2 or columns > _LONGEST_ROW:
+        if sym.hint(rows) < 2 or columns > _LONGEST_ROW or unpacking(b):
             return None
         count = _best_split(sym.hint(node.output.size), depth * a.dtype.itemsize, gpu)
         if count == 1 or not _meets_a_norm(facts.original.output, users):

@@ -15,6 +15,7 @@ from truefuse.backends.cuda.templates.gather.packed import PackedGather
 from truefuse.backends.cuda.templates.loops.pointwise import Pointwise
 from truefuse.backends.cuda.templates.loops.rows import RowReduction
 from truefuse.backends.cuda.templates.matmul.few_rows import FewRows
+from truefuse.backends.cuda.templates.matmul.nibbles import NibbleMatmul
 from truefuse.backends.cuda.templates.matmul.pipelined import PipelinedMatmul, UnpipelinedMatmul
 from truefuse.backends.cuda.templates.matmul.warp_specialised import WarpSpecialisedMatmul
 from truefuse.backends.cuda.templates.sort.scan import BlockScan
@@ -27,6 +28,7 @@ from truefuse.schedule.kernel import Contraction, Kernel, extent, typical_step
 from truefuse.schedule.loops import normalized
 
 TEMPLATES: list[type[Template[Any, Gpu, Rendered]]] = [
+    NibbleMatmul,
     FewRows,
     PipelinedMatmul,
     UnpipelinedMatmul,
@@ -48,7 +50,7 @@ def candidates(kernel: Kernel, gpu: Gpu, options: Options) -> list[Candidate[Gpu
     """Every way to render `kernel` that is worth a try, the likeliest first. Loops take a product that nothing does."""
     kernel = kernel if gpu.has_float8 else float8.in_integers(kernel)
     found = ranked(TEMPLATES, kernel, gpu, options)
-    if isinstance(kernel, Contraction) and all(isinstance(x.template, FewRows) for x in found):
+    if isinstance(kernel, Contraction) and all(isinstance(x.template, FewRows | NibbleMatmul) for x in found):
         found += ranked(TEMPLATES, normalized(kernel.as_loops(rows=_shares_its_sum(kernel))), gpu, options)
     return found
 

@@ -26,11 +26,12 @@ from truefuse.backends.template import Template
 from truefuse.engine.format.plan import TensorMap
 from truefuse.ir import Size, Var, sym
 from truefuse.schedule.body import Fold
-from truefuse.schedule.kernel import Attention
+from truefuse.schedule.kernel import Attention, extent
 
 _ROWS, _WARPS = 64, 4
 """Those of one consumer."""
-_SHORTEST, _LONG, _WIDEST = 65, 1024, 128
+_SHORTEST, _LONG, _WIDEST = 129, 1024, 128
+_MANY_ROWS = 1 << 15
 _RINGS = ("keys", "values")
 
 
@@ -38,15 +39,13 @@ _RINGS = ("keys", "values")
 class WarpSpecialisedAttention(Template[Attention, Gpu, Rendered]):
     """Each 64 of the `queries` have a consumer warp group, and those share the stages.
 
-    A `persistent` block takes tile after tile, and fetches for the next during each. With `ping_pong` the consumers
-    take turns at the tensor cores, so that one's softmax falls in another's products.
+    A `persistent` block takes tile after tile, and fetches for the next during each.
     """
 
     queries: int
     keys: int
     stages: int
     persistent: bool = False
-    ping_pong: bool = False
 
     renders = Attention
 
@@ -61,16 +60,20 @@ class WarpSpecialisedAttention(Template[Attention, Gpu, Rendered]):
         row = (padded(kernel.depth) + padded(kernel.width)) * kernel.dtype.itemsize
         # A bias takes as many registers as the scores do. Blocks of one consumer live two to a multiprocessor.
         shapes = [(128, 128), (64, 128), (64, 64)] if kernel.bias is None else [(128, 64), (64, 64), (128, 128)]
-        for queries, keys in shapes:
+        tried = [(*shape, False) for shape in shapes]
+        if _may_persist(kernel, gpu):
+            tried = [(*shapes[0], True), tried[0], (*shapes[1], True), *tried[1:]]
+        for queries, keys, persistent in tried:
             room = gpu.shared_bytes * queries // 128 - 2048 - queries * row // 2
-            stages = min(room // (keys * row), 3)
+            stages = min(room // (keys * row), 3 + persistent)
             if stages >= 2 and (queries <= keys or not kernel.causal):
-                yield cls(queries, keys, stages)
+                yield cls(queries, keys, stages, persistent)
 
     @classmethod
     def rank(cls, kernel: Attention, position: int) -> float:
-        """These lead where the rows are long, or each has a bias of its own to load."""
-        if sym.hint(kernel.key.extent) >= _LONG or (kernel.bias is not None and kernel.query in kernel.bias.vars):
+        """These lead where the rows are long or many, or each has a bias of its own to load."""
+        is_much = sym.hint(kernel.key.extent) >= _LONG or _rows(kernel) >= _MANY_ROWS
+        if is_much or (kernel.bias is not None and kernel.query in kernel.bias.vars):
             return {0: -1, 1: 0.5}.get(position, 2.5)
         return 2.5 if position < 2 else math.inf
 
@@ -86,9 +89,6 @@ class WarpSpecialisedAttention(Template[Attention, Gpu, Rendered]):
             e.barriers(f"{name}_ready", self.stages)
             e.barriers(f"{name}_free", self.stages, arrivals=groups.consumers)
             shared += [name, f"{name}_ready", f"{name}_free"]
-        if self.ping_pong:
-            e.barriers("turn", groups.consumers)
-            shared.append("turn")
         main.plan()
         consumer.write()
         producer.write(rings, maps, heads)
@@ -96,6 +96,15 @@ class WarpSpecialisedAttention(Template[Attention, Gpu, Rendered]):
             groups, producer=producer.e, consumer=consumer.e, maps=len(maps), pointers=len(kernel.args), shared=shared
         )
         return finish("attention", e, kernel, main.grid, _WARPS, maps=maps, maxnreg=groups.registers)
+
+
+def _rows(kernel: Attention) -> int:
+    return sym.hint(extent(kernel.batch) * kernel.query.extent)
+
+
+def _may_persist(kernel: Attention, gpu: Gpu) -> bool:
+    """Tiles of unequal lengths are spread better by the card, as each block ends."""
+    return _rows(kernel) > 2 * _ROWS * gpu.processors and not (kernel.causal or trims_keys(kernel))
 
 
 def _rings(kernel: Attention, keys: int) -> dict[str, TmaAccess]:
@@ -184,7 +193,7 @@ class _AttentionConsumer(_AttentionRole):
             e.line(f"ahead = {self._queries_of(Term(e.as_index('tl.program_id(0)')))}")
         with self._each_tile() as following:
             own = self._queries("first") if following is None else "ahead"
-            self._hold_queries(str(own))
+            e.line(f"queries = gl.convert_layout({own}, gl.DotOperandLayout(0, scored, 2))")
             if following is not None:
                 e.line(f"ahead = {self._queries_of(following)}")
             with e.in_layout("scored"), e.block():
@@ -195,16 +204,6 @@ class _AttentionConsumer(_AttentionRole):
                 e.bind_tile(kernel.width, "0", self.width, 1, 2)
                 result = e.let(f"gl.convert_layout({narrow}, coalesced).to(tl.float32)", (_ROWS, self.width))
                 e.store_results(kernel, result)
-
-    def _hold_queries(self, tile: str) -> None:
-        """Three consumers have no registers to spare for them."""
-        e = self.e
-        if self.queries <= 2 * _ROWS:
-            e.line(f"queries = gl.convert_layout({tile}, gl.DotOperandLayout(0, scored, 2))")
-            return
-        layout = f"NVMMASharedLayout(swizzle_byte_width={min(2 * self.depth, 128)}, element_bitwidth=16)"
-        e.line(f"queries = gl.allocate_shared_memory({tile}.dtype, {[_ROWS, self.depth]}, {layout}, {tile})")
-        e.line("hopper.fence_async_shared()", "tl.debug_barrier()")
 
     def _bind_queries(self, first: str) -> Term:
         """In the last tile, all of a consumer's rows may lie past the end."""
@@ -232,32 +231,20 @@ class _AttentionConsumer(_AttentionRole):
             f"total = gl.zeros(({_ROWS},), tl.float32, gl.SliceLayout(1, scored))",
             f"acc = gl.zeros(({_ROWS}, {self.width}), tl.float32, held)",
         )
-        with self._in_turn("0"):
-            self._start_scores("0")
+        self._start_scores("0")
         with e.block():
             is_ragged = kernel.causal or sym.mod(kernel.key.extent, self.keys) != 0
             weights, _ = self._weigh("0", query, is_ragged, in_flight=0)
         self._keep(weights)
         with e.loop(1, "steps") as step:
-            with self._in_turn(step.text):
-                self._start_scores(step.text)
-                self._start_values(f"{step} - 1")
+            self._start_scores(step.text)
+            self._start_values(f"{step} - 1")
             weights, fade = self._weigh(step.text, query, masked=False, in_flight=1)
             self._end_values(f"{step} - 1")
             e.line(f"acc = acc * {self.by_row(fade.text)}")
             self._keep(weights)
         self._start_values("steps - 1")
         self._end_values("steps - 1")
-
-    @contextlib.contextmanager
-    def _in_turn(self, step: str) -> Iterator[None]:
-        consumers = self.queries // _ROWS
-        if self.t.ping_pong:
-            phase = f"tl.cast(taken + {step}, tl.int32) + ({consumers} - team) // {consumers} & 1"
-            self.e.line(f"hopper.mbarrier.wait(turn.index(team), {phase})")
-        yield
-        if self.t.ping_pong:
-            self.e.line(f"hopper.mbarrier.arrive(turn.index((team + 1) % {consumers}))")
 
     def _await(self, ring: str, step: str) -> None:
         stage, phase = self._slot(step)

@@ -50,7 +50,7 @@ class RowReduction(Template[Loops, Gpu, Rendered]):
         is_held = longest <= min(_LONGEST_HELD_ROW, 4 * sym.hint(length))
         columns = power_of_two(longest if is_held else min(max(sym.hint(length), 32), 2048))
         if _runs_down_columns(kernel):
-            for height, tile in ((16, 4096), (32, 4096), (8, 4096), (64, 2048), (16, 8192)):
+            for height, tile in ((16, 4096), (32, 4096), (64, 8192), (8, 4096), (64, 2048), (16, 8192)):
                 height = min(height, power_of_two(rows))
                 yield cls._tiled(height, min(columns, tile // height), per_thread=16)
             return

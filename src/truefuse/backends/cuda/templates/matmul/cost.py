@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from truefuse.backends.cuda.target import Gpu
-from truefuse.backends.cuda.templates.matmul.tiles import Tiles, gates_held, is_exact_float32
+from truefuse.backends.cuda.templates.matmul.tiles import Tiles, gates_held, is_exact_float32, promotes
 from truefuse.ir import sym
-from truefuse.schedule.kernel import Contraction
+from truefuse.schedule.body import Load
+from truefuse.schedule.kernel import Contraction, Store, extent
 
 
 def nanoseconds(kernel: Contraction, gpu: Gpu, t: Tiles, consumers: int = 0) -> float:
@@ -16,6 +18,8 @@ def nanoseconds(kernel: Contraction, gpu: Gpu, t: Tiles, consumers: int = 0) -> 
     steps, waves = t.steps(kernel) / t.split_k, math.ceil(blocks / gpu.processors)
     # A step's costs add up, rather than overlap, because fetching and multiplying share shared memory's bandwidth.
     busy = steps * (t.taps * _multiply(kernel, gpu, t) + _fetch(kernel, gpu, t, min(blocks, gpu.processors)))
+    if promotes(kernel, gpu):
+        busy += steps * rates.promotion_ns * (1 if consumers else 2)
     if not consumers:
         busy *= 1.1
     each_result = kernel.dtype.itemsize / rates.store_bytes + len(kernel.nodes) / rates.epilogue_nodes
@@ -29,11 +33,21 @@ def nanoseconds(kernel: Contraction, gpu: Gpu, t: Tiles, consumers: int = 0) -> 
         throughput = waves * (busy + epilogue / 2)
     in_flight = max(min(_tiles_in_flight(kernel, gpu, t, consumers), waves), 1)
     total = max(throughput, math.ceil(waves / in_flight) * latency)
-    if (traffic := sum(sym.hint(arg.size) * arg.dtype.itemsize for arg in kernel.args)) > gpu.l2_bytes:
+    if (traffic := _traffic(kernel)) > gpu.l2_bytes:
         total = (total**4 + (traffic / rates.card_memory_bytes) ** 4) ** 0.25
     if t.split_k > 1:
         total += rates.split_k_ns + 4 * t.m * t.n * (t.split_k + 1) / rates.partial_sum_bytes
     return total + rates.launch_ns
+
+
+@functools.lru_cache(64)
+def _traffic(kernel: Contraction) -> int:
+    """Of a table, only the rows that are looked up count."""
+    touched = dict.fromkeys(kernel.args, 0)
+    accesses: list[Load | Store] = [*kernel.stores, *(x for x in kernel.nodes if isinstance(x, Load))]
+    for access in accesses:
+        touched[access.arg] += sym.hint(extent([var for var in access.vars if not var.is_symbol]))
+    return sum(min(count, sym.hint(arg.size)) * arg.dtype.itemsize for arg, count in touched.items())
 
 
 def _tiles_in_flight(kernel: Contraction, gpu: Gpu, t: Tiles, consumers: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from truefuse.ir import DType, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import ROUNDINGS, Apply, Load, Result, Scalar
 from truefuse.schedule.kernel import Contraction, typical_step
+
+_PIECE = 64
+"""The scales and biases of more columns would not fit in the registers beside the sums."""
 
 
 class _LayoutChange(NamedTuple):
@@ -93,6 +97,9 @@ class MatmulConsumer(_MatmulRole):
                 e.accumulator_layout(f"{name}_{strip.start}", t.warps, width, self.kernel.dtype.itemsize)
         if vector:
             e.runs_layout("runs", t.warps, vector)
+            if self.gates == 1:
+                widths = [min(x, _PIECE) for x in t.widths for _ in range(math.ceil(x / _PIECE))]
+                self.pieces = self._strips(widths, "piece")
         layout = "runs" if vector else "coalesced"
         if t.persistent:
             e.line("gdc_wait()")
@@ -105,10 +112,10 @@ class MatmulConsumer(_MatmulRole):
                 e.line(f"hopper.mbarrier.wait(turn.index(team), {self._tiles_before(tile)} // 2 + 1 - team & 1)")
             self._multiply(tile, passes_turn=consumers == 2)
             with self._after_split_k(tile), self._guarding_holes(), e.in_layout(layout):
-                for strip, each in zip(self.strips, by_strip):
-                    if vector:
-                        e.store_results(strip.kernel, self._in_runs(strip.acc, vector))
-                    else:
+                if vector:
+                    self._store_runs(vector)
+                else:
+                    for strip, each in zip(self.strips, by_strip):
                         self._epilogue(strip, each)
 
     def _preload(self, changes: Sequence[_LayoutChange]) -> None:
@@ -116,13 +123,23 @@ class MatmulConsumer(_MatmulRole):
         if not t.persistent:
             preload(e, [x.head for x in changes] or early, weights_only=True)
             e.line("gdc_wait()")
-        preload(e, early, skip=[x.node for x in changes])
+        preload(e, early, skip=[x.node for x in changes], most=math.inf)
 
-    def _in_runs(self, acc: Term, vector: int) -> Term:
-        """Undoes `tma.interleaved`, which moves nothing between threads."""
-        rows, columns = acc.shape
-        parts = f"{acc}.reshape({rows}, {columns // (4 * vector)}, {vector // 2}, 4, 2).permute(0, 1, 3, 2, 4)"
-        return self.e.let(f"gl.convert_layout({parts}.reshape({rows}, {columns}), runs)", acc.shape)
+    def _store_runs(self, vector: int) -> None:
+        """Undoing `tma.interleaved` and cutting the columns into pieces moves nothing between threads."""
+        e, rows, parts = self.e, self.t.m, []
+        # The assembler would move a rounding up past the wait for the sums, and then run the products one at a time.
+        # It moves nothing past this loop, which is never entered.
+        e.line("hopper.mbarrier.wait(ready.index(0), 0, pred=tl.program_id(0) < 0)")
+        for strip in self.strips:
+            runs = f"{strip.acc}.reshape({rows}, {strip.width // (4 * vector)}, {vector // 2}, 4, 2)"
+            whole = e.let(f"{runs}.permute(0, 1, 3, 2, 4).reshape{strip.acc.shape}", strip.acc.shape)
+            parts += self._halved(whole, self.gates if self.gates > 1 else math.ceil(strip.width / _PIECE))
+        laid_out = (e.let(f"gl.convert_layout({x}, runs)", x.shape) for x in parts)
+        for piece in self.pieces:
+            gates = list(itertools.islice(laid_out, self.gates))
+            results = (x for x in piece.kernel.nodes if isinstance(x, Result))
+            e.store_knowing(piece.kernel, {x: gates[self.kernel.gate_of(x)] for x in results})
 
     def _define_coalesced(self) -> None:
         """The layout in which each thread stores a vector, and neighbouring threads the next ones."""
@@ -206,7 +223,7 @@ class MatmulConsumer(_MatmulRole):
         return stage
 
     def _matrices(self, stage: Term, tap: int, first: int = 0, height: int = 0) -> tuple[Term, list[str]]:
-        """The operands for a tap: the left one, or `height` of its rows from the `first`, and each strip's right one."""
+        """A tap's left operand, or `height` of its rows from the `first`, and each strip's right one."""
         t, (left, *rights), height = self.t, self.operands, height or self.t.m
         if t.taps > 1:
             shift = (math.prod(left.tensor_map.block[:-1]) - t.m) // (t.taps - 1)

@@ -25,7 +25,7 @@ from truefuse.schedule import body
 from truefuse.schedule.body import Load, Scalar
 from truefuse.schedule.kernel import Contraction, extent
 
-_WORKING_REGISTERS = 56
+_WORKING_REGISTERS, _MOST_FOR_WEIGHTS = 40, 16
 _MOST_TAPS = 7
 
 
@@ -46,13 +46,14 @@ class WarpSpecialisedMatmul(Tiles):
             return
         for plain in cls.shapes(kernel, gpu, options.tf32):
             if plain.suits_tma(kernel, gpu) and (tiles := plain.with_tma(kernel)):
-                tiles = tiles.in_runs(kernel) or tiles
                 for each in filter(None, (tiles, tiles.with_halo(kernel))):
                     yield from filter(None, each._schedules(kernel, gpu))
 
     def in_runs(self, kernel: Contraction) -> Self | None:
         vector = min(VECTOR_BYTES // max(x.arg.dtype.itemsize for x in kernel.stores), self.widths[-1] // 4)
-        if vector < 4 or not _stores_runs(kernel, vector):
+        if kernel.gates:
+            vector = self.n // (4 * gates_held(kernel))
+        if vector not in (4, 8, 16) or not _stores_runs(kernel, vector):
             return None
         # A run must fill a whole sector of memory.
         if 4 * vector * min(x.arg.dtype.itemsize for x in kernel.stores) < 32:
@@ -83,16 +84,19 @@ class WarpSpecialisedMatmul(Tiles):
         count, area = sym.hint(self.tile_count(kernel)), self.m * self.n
         # A stage is freed a step late, so with a single one a sum that turned out longer would never end.
         steps = max(self.steps(kernel), 1 if sym.is_static(extent(kernel.k)) else 2)
-        if count <= 2 * gpu.processors:
+        in_runs = self.in_runs(kernel) or self
+        # Where a sum of 16-bit products hides the epilogue, whole cache lines count for more than its length does.
+        hidden = in_runs if kernel.dtype.itemsize == 1 else self
+        if count <= 2 * gpu.processors and self.m >= 16 * self.warps:
             for split in (1, *self.splits(kernel, gpu)):
                 for blocks in (1, 2):
-                    yield dataclasses.replace(self, split_k=split)._staged(kernel, gpu, blocks, steps // split)
+                    yield dataclasses.replace(in_runs, split_k=split)._staged(kernel, gpu, blocks, steps // split)
         if count > gpu.processors:
             if area >= 16384 and self.m >= 128:
-                yield dataclasses.replace(self, persistent=1, warps=8)._staged(kernel, gpu, blocks=1, useful=8)
+                yield dataclasses.replace(in_runs, persistent=1, warps=8)._staged(kernel, gpu, blocks=1, useful=8)
             for blocks, largest in ((1, 24576), (2, 8192)):
                 if area <= largest:
-                    ping_pong = dataclasses.replace(self, persistent=blocks, warps=4, consumers=2)
+                    ping_pong = dataclasses.replace(hidden, persistent=blocks, warps=4, consumers=2)
                     yield ping_pong._staged(kernel, gpu, blocks, useful=8)
 
     def _staged(self, kernel: Contraction, gpu: Gpu, blocks: int, useful: int) -> Self | None:
@@ -127,11 +131,11 @@ class WarpSpecialisedMatmul(Tiles):
             return math.ceil(count * x.arg.dtype.itemsize / 4)
 
         sums = (self.m + self.band * promotes(kernel, gpu)) * self.n / threads
-        room, found = self.groups(gpu).consumer_registers - sums - _WORKING_REGISTERS // (self.persistent or 1), []
+        room, found = self.groups(gpu).consumer_registers - sums - _WORKING_REGISTERS, list[Scalar]()
         loads = (x for x in body.walk(*(store.value for store in kernel.stores)) if isinstance(x, Load))
         for load in sorted(loads, key=lambda x: x.arg.constant):
-            if registers(load) <= room:
-                room -= registers(load)
+            if registers(load) <= min(room, _MOST_FOR_WEIGHTS if load.arg.constant else room):
+                room -= registers(load) * (2 if load.arg.constant else 1)
                 found.append(load)
         return found
 

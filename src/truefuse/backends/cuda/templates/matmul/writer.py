@@ -57,12 +57,18 @@ class MatmulWriter:
         self.step, self.lane = sym.loop_var("step", sym.ceildiv(self.depth, tiles.k)), sym.loop_var("k", tiles.k)
         shared, (self.batch, self.m) = flattened(batch=kernel.batch, m=() if tiles.box else kernel.m)
         shared |= merged(stepped, self.step * tiles.k + self.lane)
-        self.strips = []
-        for i, width in enumerate(tiles.widths):
-            var = sym.loop_var(f"n{i}", extent(kernel.n))
-            mapping, acc = shared | merged(kernel.n, var), Term(f"acc{'ab'[i]}", (tiles.m, width))
-            own = kernel.rewritten(Rewriter(mapping))
-            self.strips.append(Strip(var, sum(tiles.widths[:i]), width, mapping, own, acc))
+        self._shared = shared
+        self.strips = self._strips(tiles.widths)
+        self.pieces = self.strips
+        """The columns that the epilogue takes at a time."""
+
+    def _strips(self, widths: Sequence[int], name: str = "n") -> list[Strip]:
+        found, kernel = [], self.kernel
+        for i, width in enumerate(widths):
+            var = sym.loop_var(f"{name}{i}", extent(kernel.n))
+            mapping, acc = self._shared | merged(kernel.n, var), Term(f"acc{'abcd'[i]}", (self.t.m, width))
+            found.append(Strip(var, sum(widths[:i]), width, mapping, kernel.rewritten(Rewriter(mapping)), acc))
+        return found
 
     def render(self) -> Rendered:
         t, e = self.t, self.e
@@ -88,7 +94,7 @@ class MatmulWriter:
     def _early(self) -> list[Scalar]:
         """The results whose loads go ahead of the sum."""
         found = self.t.preloaded(self.kernel, self.gpu)
-        return [body.substitute(x, strip.mapping) for strip in self.strips for x in found]
+        return [body.substitute(x, strip.mapping) for strip in self.pieces for x in found]
 
     @contextlib.contextmanager
     def _each_tile(self, first: str = "tl.program_id(0)", pace: int = 1, options: str = "") -> Iterator[Term]:
@@ -111,15 +117,15 @@ class MatmulWriter:
         e.bind(number := sym.loop_var("tile", self.count), in_either_order(e, kernel, self.gpu, tile, self.count))
         places = sym.unflatten(number, [sym.ceildiv(var.extent, side) for var, side in order])
         corner = {var: place * side for (var, side), place in zip(order, places)}
-        self.corner = corner | {strip.var: corner[n] + strip.start // self.gates for strip in self.strips}
+        self.corner = corner | {x.var: corner[n] + x.start // self.gates for x in (*self.strips, *self.pieces)}
         self.corner |= dict.fromkeys((self.lane, *kernel.gates), 0)
         return tile
 
     def _bind_lanes(self, band: Term | None = None) -> None:
         """Binds the variables of the result, for the whole tile or for a `band` of its rows."""
-        t, e, rows = self.t, self.e, self._rows()
+        t, e, rows, strips = self.t, self.e, self._rows(), self.strips if band else self.pieces
         e.bind(self.batch, e.let(e.as_index(e.size(self.corner[self.batch]).text), name="batch"))
-        lanes = [(strip.var, self.columns, e.lanes(strip.width // self.gates, 1, 2)) for strip in self.strips]
+        lanes = [(strip.var, self.columns, e.lanes(strip.width // self.gates, 1, 2)) for strip in strips]
         for position, (var, side) in enumerate(rows):
             row, inner = band or e.lanes(t.m, 0, 2), math.prod(t.box[position + 1 :])
             lanes.append((var, side, Term(f"{row} // {inner} % {side}", row.shape) if t.box else row))
@@ -235,13 +241,18 @@ class MatmulWriter:
         """The positions along one axis of an accumulator."""
         return self.e.lanes(strip.acc.shape[axis], axis, 2)
 
+    def _halved(self, sums: Term, count: int) -> list[Term]:
+        """Cuts the columns into `count` parts, which moves nothing between threads."""
+        parts = [sums]
+        while len(parts) < count:
+            shape = rows, half = self.t.m, parts[0].shape[1] // 2
+            pairs = [self.e.let(f"tl.split({x}.reshape({rows}, 2, {half}).permute(0, 2, 1))") for x in parts]
+            parts = [Term(f"{pair}[{i}]", shape) for pair in pairs for i in range(2)]
+        return parts
+
     def _results(self, strip: Strip) -> dict[Scalar, Term]:
-        """Each gate's share of the accumulator. Halving it moves nothing between threads."""
-        gates = [strip.acc]
-        while len(gates) < self.gates:
-            shape = rows, half = self.t.m, gates[0].shape[1] // 2
-            pairs = [self.e.let(f"tl.split({x}.reshape({rows}, 2, {half}).permute(0, 2, 1))") for x in gates]
-            gates = [Term(f"{pair}[{i}]", shape) for pair in pairs for i in range(2)]
+        """Each gate's share of the accumulator."""
+        gates = self._halved(strip.acc, self.gates)
         return {x: gates[self.kernel.gate_of(x)] for x in strip.kernel.nodes if isinstance(x, Result)}
 
     def _store(self, strip: Strip) -> None:
