@@ -235,7 +235,8 @@ def namespace():
     return {
         "libdevice": space(**{renamed.get(name, name): from_numpy(op.numpy) for name, op in SCALAR_OPS.items()}),
         **dict.fromkeys(
-            ["gdc_wait", "gdc_launch_dependents", "prefetch", "prefetch_maps", "NVMMASharedLayout"], nothing
+            ["gdc_wait", "gdc_launch_dependents", "prefetch", "prefetch_maps", "keep_order", "NVMMASharedLayout"],
+            nothing,
         ),
         "quick_exp2": from_numpy(np.exp2),
         "fused": from_numpy(lambda a, b, c: a.astype(float) * b + c),

@@ -79,10 +79,6 @@ class Machine(Protocol):
         """How many rows a reduction needs to keep the machine busy. Ones with fewer and longer rows are split."""
 
     @property
-    def narrow_group(self) -> int:
-        """A norm's group of fewer channels than this is summed one channel at a time, with its neighbours."""
-
-    @property
     def has_costly_launches(self) -> bool:
         """Whether it pays to put a layer's gates in one epilogue, and a lone scalar in some other kernel."""
 

@@ -10,10 +10,11 @@ _SHORTEST_SPLIT = 2048
 _LONGEST_WHOLE_ROW = 16384
 _SHORTEST_CHUNK = 256
 _LONGEST_WHOLE_AXIS = 64
+_NARROW_GROUP = 8
+"""In a group of fewer channels, the first stage keeps each apart, so that it reads whole vectors."""
 
 
-def lower_reductions(graph: Graph, lanes: int, narrow_group: int = 0) -> Graph:
-    """In a group of under `narrow_group` channels that lie side by side, the first stage keeps those apart."""
+def lower_reductions(graph: Graph, lanes: int) -> Graph:
 
     def lowered(node: Node, facts: Facts) -> Value | None:
         (x,), axes = node.inputs, node["axes"]
@@ -24,7 +25,7 @@ def lower_reductions(graph: Graph, lanes: int, narrow_group: int = 0) -> Graph:
             and not facts.is_constant(x)
         ):
             chunks = min(16 * lanes // rows, length // _SHORTEST_CHUNK, _SHORTEST_SPLIT - 1)
-            return _in_two_stages(node, chunks, narrow_group if _lies_channels_last(x) else 0)
+            return _in_two_stages(node, chunks, _lies_channels_last(x))
         if node["combine"] != "spread":
             return None
         # Two passes, because E[x²] - E[x]² cancels: in float32, a mean of 1e4 with unit spread leaves no correct digit.
@@ -61,14 +62,14 @@ def _lies_channels_last(x: Value) -> bool:
     return False
 
 
-def _in_two_stages(node: Node, chunks: int, narrow_group: int) -> Value:
+def _in_two_stages(node: Node, chunks: int, is_channels_last: bool) -> Value:
     (x,), axes, combine = node.inputs, node["axes"], node["combine"]
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     rows, reduced = [x.shape[axis] for axis in kept], [x.shape[axis] for axis in axes]
     # A short first axis, such as a group's channels, stays whole in each chunk: it may be the one that is contiguous.
     is_short = len(axes) > 1 and isinstance(reduced[0], int) and reduced[0] <= _LONGEST_WHOLE_AXIS
     whole, length = (reduced[0], sym.product(reduced[1:])) if is_short else (1, sym.product(reduced))
-    if by_channel := 1 < sym.hint(whole) < narrow_group:
+    if by_channel := is_channels_last and 1 < sym.hint(whole) < _NARROW_GROUP:
         chunks = min(chunks, sym.hint(length) // _SHORTEST_CHUNK)
     if isinstance(length, int):
         chunks = next((n for n in range(chunks, chunks // 2, -1) if length % n == 0), chunks)

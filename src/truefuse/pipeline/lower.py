@@ -14,6 +14,7 @@ from truefuse.ir.float_mode import default_float_mode
 from truefuse.ir.interpreter import failure_message
 from truefuse.passes.pipeline import optimize
 from truefuse.passes.trip_count import trip_count
+from truefuse.pipeline.stack import with_room
 from truefuse.schedule.body import deep_recursion
 from truefuse.schedule.constants import known_values
 from truefuse.schedule.external import schedule_external
@@ -35,6 +36,7 @@ class Lowered:
     written: dict[p.Segment, tuple[frozenset[Buffer], ...]]
 
 
+@with_room
 @default_float_mode()
 def lower(
     graph: Graph, backend: Backend, options: Options, on_pass: Callable[[str, Graph], None] | None = None
@@ -47,7 +49,7 @@ def lower(
         return with_copies(backend.prepare(inner, in_place))
 
     with deep_recursion():
-        graph = optimize(graph, prepare, backend.machine.parallel_rows, on_pass, in_place, backend.machine.narrow_group)
+        graph = optimize(graph, prepare, backend.machine.parallel_rows, on_pass, in_place)
         builder = _PlanBuilder(backend.machine, in_place)
         known = known_values(graph)
         settled = [node for node in graph.nodes if node.op is Op.CHECK and node.inputs[0] in known]

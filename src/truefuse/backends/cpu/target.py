@@ -30,7 +30,6 @@ class Cpu:
     """How many interleaved runs through memory the hardware's prefetcher follows."""
 
     parallel_rows = 128
-    narrow_group = 8
     has_costly_launches = False
     runs_concurrently = False
     reads_plain_weights = False

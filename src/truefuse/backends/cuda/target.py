@@ -121,7 +121,6 @@ class Gpu:
     """What the rates were derived from, unless they were fitted."""
 
     parallel_rows = 512
-    narrow_group = 16
     has_costly_launches = True
     runs_concurrently = True
     reads_plain_weights = True

@@ -56,6 +56,10 @@ def and_or_halves(x, mask: tl.constexpr, bits: tl.constexpr):
     operands = [x, mask * 0x10001, bits * 0x10001]
     return tl.inline_asm_elementwise("lop3.b32 $0, $1, $3, $5, 0xea;", "=r,r,r,r,r,r,r", operands, tl.int16, True, 2)
 
+def keep_order():
+    # The assembler would otherwise put each load just before its use, to save registers.
+    tl.inline_asm_elementwise("bar.warp.sync -1; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+
 def at_least(x, lowest):
     # A NaN becomes the other operand.
     return tl.inline_asm_elementwise("max.f32 $0, $1, $2;", "=f,f,f", [x, lowest], tl.float32, True, 1)

@@ -41,6 +41,8 @@ class NibbleMatmul(Template[Contraction, Gpu, Rendered]):
     columns: int
     warps: int
     vectors: int
+    ahead: int = 3
+    rows_ahead: int = 1
 
     renders = Contraction
 
@@ -94,17 +96,22 @@ class _NibbleWriter:
         for var, corner, count, axis in (*tiles, (self.half, "0", 2, 2), (self.level, "0", VECTOR_BYTES, 3)):
             e.bind_tile(var, corner, count, axis, 4)
         starts = range(0, v.count, side)
-        fetched = [self._fetch(start) for start in starts[:2]]
+        fetched = [self._fetch(start) for start in starts[: t.ahead]]
         wait_for_inputs(e, self.kernel, gpu, blocks)
-        sums = [["0.0"] * self.pairs for _ in self.gates]
+        sums, rows = (
+            [["0.0"] * self.pairs for _ in self.gates],
+            [self._rows(x, first_row) for x in starts[: t.rows_ahead]],
+        )
         for i, start in enumerate(starts):
-            inputs = [self._inputs(start, f"{first_row} + {2 * pair}") for pair in range(self.pairs)]
+            rows += (self._rows(later, first_row) for later in starts[i + t.rows_ahead : i + t.rows_ahead + 1])
+            e.line("keep_order()")
+            inputs = list(map(self._as_operand, rows[i]))
             for gate, words in zip(self.gates, fetched[i]):
                 levels, (scale, offset) = self._levels(words), map(e.value, v.factors(self._place(start, gate)))
                 for pair, (x, total) in enumerate(inputs):
                     centred = f"{self._product(levels, x)} - {_PLACES[self.kernel.dtype][1] + 8} * {total}"
                     sums[gate][pair] = e.let(f"{sums[gate][pair]} + ({centred}) * {scale} + {total} * {offset}").text
-            fetched += map(self._fetch, starts[i + 2 : i + 3])
+            fetched += map(self._fetch, starts[i + t.ahead : i + t.ahead + 1])
         self._store(sums, first_row, first)
         return finish("matvec", e, self.kernel, blocks, t.warps)
 
@@ -123,22 +130,29 @@ class _NibbleWriter:
         return Rewriter(self.mapping | {self.v.vector: vector} | dict.fromkeys(self.kernel.gates, gate))
 
     def _fetch(self, start: int) -> list[Term]:
-        """A step's words, two steps ahead. The first are fetched while the kernel before this one still runs."""
+        """A step's words. The first are fetched while the kernel before this one still runs."""
         places = [self._place(start, gate) for gate in self.gates]
         words = [self.e.words(self.v.words(place)) for place in places]
         preload(self.e, [x for place in places for x in self.v.factors(place)])
         return words
 
-    def _inputs(self, start: int, first_row: str) -> tuple[Term, Term]:
-        """Two rows as the product's operand, and the sums of their vectors."""
-        e, v, quads, apart = self.e, self.v, self.quads, min(self.v.weights.apart, VECTOR_BYTES)
+    def _rows(self, start: int, first_row: Term) -> list[Term]:
+        """A step's inputs, two rows at a time."""
+        e, v, side, found = self.e, self.v, 4 * self.quads, []
         step = sym.substitute(v.first, {v.word: 0, v.byte: 0}) + self.half * max(v.weights.apart, VECTOR_BYTES)
-        with e.block():
-            column, own = e.lanes(8, 0, 4), e.size(self.own)
-            row = e.let(f"{first_row} + {column} % 2", column.shape, "row")
-            live = f"({own} % 4 == {column} // 2) & ({row} < {e.size(self.m.extent)}) & ({own} < {v.count - start})"
-            e.bind(self.m, row, e.let(live, (8, 4 * quads, 1, 1), "live"))
-            x = e.operand(v.input(self._place(start), step + self.level), self.kernel.dtype, (8, 4 * quads, 2, 16))
+        for pair in range(self.pairs):
+            with e.block():
+                column, own = e.lanes(8, 0, 4), e.size(self.own)
+                row = e.let(f"{first_row} + {2 * pair} + {column} % 2", column.shape, "row")
+                tests = f"{own} % 4 == {column} // 2", f"{row} < {e.size(self.m.extent)}", f"{own} < {v.count - start}"
+                e.bind(self.m, row, e.let(" & ".join(f"({x})" for x in tests), (8, side, 1, 1), "live"))
+                x = v.input(self._place(start), step + self.level)
+                found.append(e.operand(x, self.kernel.dtype, (8, side, 2, VECTOR_BYTES)))
+        return found
+
+    def _as_operand(self, x: Term) -> tuple[Term, Term]:
+        """Two rows as the product's operand, and the sums of their vectors."""
+        e, quads, apart = self.e, self.quads, min(self.v.weights.apart, VECTOR_BYTES)
         by_field = f"{x}.reshape(8, {quads}, 4, {VECTOR_BYTES // apart}, 2, {apart}).permute(0, 1, 2, 4, 3, 5)"
         # The axes are: column, quad, thread, field, word, half of the word, and byte of that half.
         ordered = f"{by_field}.reshape(8, {quads}, 4, 2, {WORDS}, 2, 2).permute(1, 3, 4, 6, 2, 5, 0)"

@@ -18,14 +18,14 @@ from truefuse.backends.cuda.codegen.tma import TmaAccess
 from truefuse.backends.cuda.target import VECTOR_BYTES, Gpu
 from truefuse.backends.cuda.templates.matmul import cost
 from truefuse.backends.cuda.templates.matmul.roles import MatmulConsumer, MatmulProducer
-from truefuse.backends.cuda.templates.matmul.tiles import Tiles, gates_held, promotes
+from truefuse.backends.cuda.templates.matmul.tiles import SMALL_TILE, Tiles, gates_held, promotes
 from truefuse.backends.cuda.templates.matmul.writer import MatmulWriter
 from truefuse.ir import sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Load, Scalar
 from truefuse.schedule.kernel import Contraction, extent
 
-_WORKING_REGISTERS, _MOST_FOR_WEIGHTS = 40, 16
+_WORKING_REGISTERS, _MOST_FOR_WEIGHTS = 72, 16
 _MOST_TAPS = 7
 
 
@@ -131,11 +131,12 @@ class WarpSpecialisedMatmul(Tiles):
             return math.ceil(count * x.arg.dtype.itemsize / 4)
 
         sums = (self.m + self.band * promotes(kernel, gpu)) * self.n / threads
-        room, found = self.groups(gpu).consumer_registers - sums - _WORKING_REGISTERS, list[Scalar]()
+        working = _WORKING_REGISTERS if self.m * self.n > SMALL_TILE else _WORKING_REGISTERS // 2
+        room, found = self.groups(gpu).consumer_registers - sums - working, list[Scalar]()
         loads = (x for x in body.walk(*(store.value for store in kernel.stores)) if isinstance(x, Load))
         for load in sorted(loads, key=lambda x: x.arg.constant):
             if registers(load) <= min(room, _MOST_FOR_WEIGHTS if load.arg.constant else room):
-                room -= registers(load) * (2 if load.arg.constant else 1)
+                room -= registers(load)
                 found.append(load)
         return found
 
