@@ -3,11 +3,10 @@
 import dataclasses
 
 from truefuse.backends.cuda import backend
-from truefuse.backends.cuda.codegen.gluon import has_rings_of_rows
 from truefuse.backends.cuda.templates.attention.warp_specialised import WarpSpecialisedAttention
 from truefuse.backends.cuda.templates.matmul.pipelined import PipelinedMatmul
 from truefuse.backends.cuda.templates.matmul.tiles import Tiles
-from truefuse.backends.cuda.templates.matmul.warp_specialised import WarpSpecialisedMatmul
+from truefuse.backends.cuda.templates.matmul.warp_specialised import WarpSpecialisedMatmul, takes_halos
 from truefuse.ir import DType
 
 
@@ -35,7 +34,7 @@ def pipelined(m, n, k, *, stages, warps=4, **options):
 
 def warp_specialised(m, n, k, *, stages, warps=4, runs=0, halo=0, **options):
     """`runs` and `halo` are the vector and the taps that some layer is to get."""
-    steps = {WarpSpecialisedMatmul.in_runs: runs, WarpSpecialisedMatmul.with_halo: halo and has_rings_of_rows()}
+    steps = {WarpSpecialisedMatmul.in_runs: runs, WarpSpecialisedMatmul.with_halo: halo and takes_halos()}
     wanted = WarpSpecialisedMatmul(m, n, k, warps, stages, tf32=False, tma=True, **options)
     pick = _exactly(wanted, *filter(steps.get, steps))
     pick.words = [word for word, is_asked in zip((f"vector={runs}", f"taps={halo}"), steps.values()) if is_asked]

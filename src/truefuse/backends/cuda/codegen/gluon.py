@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import importlib.metadata
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -164,12 +162,6 @@ class GluonEmitter(Emitter):
             # no barrier between. A slow warp then reads another number, such as a count of steps, and the block hangs.
             self.line("tl.debug_barrier()")
         self.line(f"gl.warp_specialize([{', '.join(roles)}], {warps}, {registers})")
-
-
-@functools.cache
-def has_rings_of_rows() -> bool:
-    """From 3.8 on, Triton refuses a view of shared memory that is larger than the piece at which it starts."""
-    return not importlib.metadata.version("triton").startswith("3.8")
 
 
 def as_matrix(stage: str, shape: list[int], is_transposed: bool = False) -> str:

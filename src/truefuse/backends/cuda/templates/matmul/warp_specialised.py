@@ -12,9 +12,10 @@ from typing import Self
 from truefuse.backends.base import Options
 from truefuse.backends.cuda.codegen import tma
 from truefuse.backends.cuda.codegen.dependent_launch import prefetch_weights
-from truefuse.backends.cuda.codegen.gluon import SWIZZLED_ROWS, GluonEmitter, WarpGroups, has_rings_of_rows
+from truefuse.backends.cuda.codegen.gluon import SWIZZLED_ROWS, GluonEmitter, WarpGroups
 from truefuse.backends.cuda.codegen.source import Rendered
 from truefuse.backends.cuda.codegen.tma import TmaAccess
+from truefuse.backends.cuda.compile.compiler import triton_version
 from truefuse.backends.cuda.target import VECTOR_BYTES, Gpu
 from truefuse.backends.cuda.templates.matmul import cost
 from truefuse.backends.cuda.templates.matmul.roles import MatmulConsumer, MatmulProducer
@@ -63,7 +64,7 @@ class WarpSpecialisedMatmul(Tiles):
 
     def with_halo(self, kernel: Contraction) -> Self | None:
         """With the box that fetches least. A row of it is a whole number of swizzling patterns."""
-        if not (self.box and has_rings_of_rows() and (halo := tma.halo(kernel))):
+        if not (self.box and takes_halos() and (halo := tma.halo(kernel))):
             return None
         (tap, spacing), outer = halo, [1] * (len(kernel.m) - 2)
         if (taps := sym.hint(tap.extent)) > _MOST_TAPS:
@@ -169,6 +170,12 @@ class WarpSpecialisedMatmul(Tiles):
             shared=["backwards", *rings, *barriers] if e.is_reversible else [*rings, *barriers],
         )
         return main.finish(producer.maps, maxnreg=groups.registers)
+
+
+@functools.cache
+def takes_halos() -> bool:
+    """From 3.8 on, Triton refuses a view of shared memory that is larger than the piece at which it starts."""
+    return triton_version().startswith(("3.6", "3.7"))
 
 
 @functools.lru_cache(64)
