@@ -5,6 +5,5 @@ from truefuse.quantization import timing
 
 @pytest.fixture(autouse=True)
 def equal_times(monkeypatch):
-    """The engines are profiled, and then count as equally fast, so that no test depends on a timing."""
-    measure = timing.layer_seconds
-    monkeypatch.setattr(timing, "layer_seconds", lambda *args: measure(*args)[:1] * 2)
+    """The engines are profiled, but no layer counts as slower, so that no test depends on a timing."""
+    monkeypatch.setattr(timing, "is_slower", lambda *_: False)

@@ -16,6 +16,8 @@ from truefuse.quantization import calls as streaming
 from truefuse.quantization import timing
 from truefuse.quantization.activations import Observer
 from truefuse.quantization.errors import error_of
+from truefuse.quantization.timing import is_slower
+from truefuse.verify.stepwise import QuantizedGraph
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -88,13 +90,15 @@ def test_an_embedding_and_its_tied_output_layer_share_their_levels(device):
     assert truefuse.report(fast).engines[0].weight_bytes < 0.17 * 500 * 128 * 4
 
 
-def test_dynamic_sizes_and_mixed_precision():
+def test_dynamic_sizes_and_mixed_precision(monkeypatch):
+    monkeypatch.setattr(QuantizedGraph, "run", lambda *_, **__: pytest.fail("the whole graph ran in NumPy"))
     model, rows = mlp(128), truefuse.Input(min_shape=(1, 128), opt_shape=(8, 128), max_shape=(70, 128))
     batches = [[torch.randn(n, 128)] for n in (3, 70)]
     fast = truefuse.compile(
         model, [rows], device="cpu", quantize="int8", calibration=batches, enabled_precisions={torch.half}
     )
     assert truefuse.report(fast).verified and all(error(fast, model, torch.randn(n, 128)) < 0.03 for n in (1, 33, 70))
+    assert truefuse.report(fast).engines[0].precision == "float16" and len(truefuse.report(fast).quantized) == 2
 
 
 def sensitive():
@@ -239,10 +243,26 @@ def test_saved_scales_give_the_same_engine_and_only_to_the_same_weights(tmp_path
     assert how.scales.read_text().startswith("TRT")
 
 
+def with_times(monkeypatch, whole, is_faster):
+    times = timing.Times({"linear": 1e-3, "linear_1": 3e-3}, {"linear": 2e-3, "linear_1": 2e-3}, whole)
+    monkeypatch.setattr(timing, "is_slower", is_slower)
+    monkeypatch.setattr(timing, "layer_times", lambda *_: times)
+    measure = timing.is_faster
+    monkeypatch.setattr(timing, "is_faster", lambda *args: (measure(*args), is_faster())[1])
+    return truefuse.report(truefuse.compile(mlp(), [torch.randn(8, 256)], quantize="int8", calibration=calls(8, 256)))
+
+
+def test_a_loss_that_is_small_for_the_whole_model_costs_no_second_build(monkeypatch):
+    assert len(with_times(monkeypatch, 0.1, pytest.fail).quantized) == 2
+
+
+def test_the_first_engine_stays_if_the_second_is_no_faster(monkeypatch):
+    report = with_times(monkeypatch, 4e-3, lambda: False)
+    assert len(report.quantized) == 2 and report.engines[0].weight_bytes < 0.3 * 2 * 256 * 256 * 4
+
+
 def test_a_layer_that_is_slower_stays_in_floats_and_the_page_shows_each(monkeypatch, tmp_path):
-    times = [{"linear": 1e-3, "linear_1": 3e-3}, {"linear": 2e-3, "linear_1": 2e-3}]
-    monkeypatch.setattr(timing, "layer_seconds", lambda *_: times)
-    report = truefuse.report(truefuse.compile(mlp(), [torch.randn(8, 256)], quantize="int8", calibration=calls(8, 256)))
+    report = with_times(monkeypatch, 4e-3, lambda: True)
     first, second = report.engines[0].layers
     assert (first.scheme, first.saved, second.scheme, second.reason) == ("int8", 1e-3, "", "it is faster in floats")
     assert 0.005 < first.error < 0.012

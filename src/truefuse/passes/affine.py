@@ -64,7 +64,9 @@ def fold_affine(graph: Graph) -> Graph:
         ends_narrow = goes_on and narrowed.issuperset(after)
         if is_narrow or ends_narrow:
             narrowed.add(node)
-        if node in steps and goes_on and len(after) == 1 and after[0] in steps and (ends_narrow or not is_narrow):
+        # Each of several residual adds reads the levels for itself.
+        is_private = len(after) == 1 or node not in product
+        if steps.issuperset([node, *after]) and goes_on and is_private and (ends_narrow or not is_narrow):
             inner.add(node)
     ends = steps.intersection(product) - inner
 

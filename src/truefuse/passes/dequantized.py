@@ -26,7 +26,7 @@ class Factor:
         """Looks through the views that `value` is made by."""
         at = primitives.axis_indices(value.shape) if at is None else at
         while only_moves(node := value.node):
-            value, at = node.inputs[0], _operand_index(node, at)
+            value, at = node.inputs[0], index_in_operand(node, at)
         return Factor(value, at)
 
     @property
@@ -137,14 +137,14 @@ def only_moves(node: Node) -> bool:
 
 
 def _through(view: Node, inner: Dequantized) -> Dequantized:
-    at = _operand_index(view, primitives.axis_indices(view.output.shape))
+    at = index_in_operand(view, primitives.axis_indices(view.output.shape))
     zero = inner.zero and inner.zero.read_at(inner.shape, at)
     return Dequantized(
         inner.stored, (*inner.moves, view), zero, tuple(x.read_at(inner.shape, at) for x in inner.scales)
     )
 
 
-def _operand_index(view: Node, at: Shape) -> Shape:
+def index_in_operand(view: Node, at: Shape) -> Shape:
     if view.op is Op.VIEW:
         return primitives.index_at(view["at"], view.output.shape, at)
     return primitives.operand_index(view, at)

@@ -43,14 +43,16 @@ def multiply_bytes(graph: Graph, choose: Choice) -> Graph:
         operands = _operands(node, facts) if node.op in (Op.MATMUL, Op.CONV) else None
         if operands and (dtype := choose(node, operands[0].stored.dtype)):
             chosen[node] = dtype
-            if dtype is not operands[0].stored.dtype and operands[0].stored.node.op is Op.ELEMENTWISE:
-                retyped.add(operands[0].stored)
+            if dtype is not (stored := operands[0].stored).dtype:
+                retyped.update([stored, *(stored.node.inputs if stored.node.op is Op.CONCAT else ())])
 
     def store_as_multiplied(node: Node, facts: Facts) -> Value | None:
         """Its other readers convert it back, so that only one copy is stored."""
         if facts.original.output not in retyped:
             return None
         retyped.remove(facts.original.output)
+        if node.op is Op.CONCAT:
+            return _with_other_sign(primitives.concat(list(map(_in_other_sign, node.inputs)), node["axis"]))
         # The way back may be unused, and verification must still find the levels.
         node.output.label(*facts.original.output.labels)
         return _with_other_sign(_with_other_sign(node.output))
@@ -60,8 +62,8 @@ def multiply_bytes(graph: Graph, choose: Choice) -> Graph:
         operands = _operands(node, facts) if dtype else None
         return _product(node, *operands, dtype, facts) if dtype and operands else None
 
-    rules = [Rule(Op.ELEMENTWISE, store_as_multiplied), Rule(Op.MATMUL, multiply), Rule(Op.CONV, multiply)]
-    return rewrite(graph, rules) if chosen else graph
+    storing = [Rule(Op.ELEMENTWISE, store_as_multiplied), Rule(Op.CONCAT, store_as_multiplied)]
+    return rewrite(graph, [*storing, Rule(Op.MATMUL, multiply), Rule(Op.CONV, multiply)]) if chosen else graph
 
 
 def _operands(node: Node, facts: Facts) -> tuple[Dequantized, Dequantized] | None:
@@ -103,8 +105,7 @@ def _as_type(operand: Dequantized, dtype: DType) -> tuple[Value, Factor | None]:
     """Its levels as `dtype`, and their zero point in 32 bits."""
     stored, zero, shift = operand.stored, operand.zero, int(dtype.lowest - operand.stored.dtype.lowest)
     if shift:
-        earlier = before_sign_change(stored)
-        stored = _with_other_sign(stored) if earlier is None else earlier
+        stored = _in_other_sign(stored)
     if zero is None or zero.literal is not None:
         level = shift + int(zero.literal or 0 if zero else 0)
         return operand.moved(stored), Factor(primitives.full((), level, I32), ()) if level else None
@@ -114,6 +115,11 @@ def _as_type(operand: Dequantized, dtype: DType) -> tuple[Value, Factor | None]:
 def _with_other_sign(x: Value) -> Value:
     """Int8 plus 128 as uint8, or the reverse."""
     return primitives.bitcast(x ^ x.dtype.convert(128), U8 if x.dtype is I8 else I8)
+
+
+def _in_other_sign(x: Value) -> Value:
+    earlier = before_sign_change(x)
+    return _with_other_sign(x) if earlier is None else earlier
 
 
 def before_sign_change(x: Value) -> Value | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from truefuse import ops
 from truefuse.ir import Graph, Node, Op, Size, Value, Var, primitives, sym
@@ -21,7 +21,8 @@ _FEWEST_PIXELS = 1024
 """With fewer, reading the larger weights costs more than the products that are saved."""
 
 
-def fold_upsampling(graph: Graph) -> Graph:
+def fold_upsampling(graph: Graph, layers: Container[Node] | None = None) -> Graph:
+    """With `layers`, which are about to be quantised: only those, and only where that leaves their filters no holes."""
     crops: dict[Value, tuple[Value, Sequence[Size]]] = {}
 
     def cropped(whole: Value, starts: Sequence[Size], like: Value) -> Value:
@@ -31,7 +32,12 @@ def fold_upsampling(graph: Graph) -> Graph:
 
     def fold(node: Node, facts: Facts) -> Value | None:
         factors = [_repeats(node.inputs[0], axis) for axis in range(2, node.output.ndim)]
-        return cropped(*_transposed(node, factors), node.output) if _gains(node, factors, facts) else None
+        if not _gains(node, factors, facts):
+            return None
+        has_holes = any((count - 1) % factor for count, factor in zip(node.inputs[1].shape[2:], factors))
+        if layers is not None and (has_holes or facts.original not in layers):
+            return None
+        return cropped(*_transposed(node, factors), node.output)
 
     def before_the_crop(node: Node, facts: Facts) -> Value | None:
         """The bias and the activation then stay in the convolution's epilogue."""

@@ -20,6 +20,7 @@ from truefuse.backends import backend_for
 from truefuse.engine import Engine
 from truefuse.errors import InputError, UnsupportedError
 from truefuse.ir import Graph
+from truefuse.passes.precision import truncate_double
 from truefuse.pipeline.model import BuildInput, Built
 from truefuse.pipeline.progress import progress_bar
 from truefuse.pipeline.report import EngineReport
@@ -27,7 +28,7 @@ from truefuse.pipeline.report.records import LayerReport
 from truefuse.pipeline.settings import Settings
 from truefuse.quantization import calls, choices, timing
 from truefuse.quantization.errors import Outputs, error_of
-from truefuse.quantization.layers import ARRIVED, find_layers
+from truefuse.quantization.layers import ARRIVED, Layer, find_layers
 from truefuse.quantization.quantizer import Quantizer
 from truefuse.quantization.settings import Quantize
 from truefuse.verify.probes import synthetic_inputs
@@ -71,7 +72,10 @@ class QuantizedBuild:
         self._plain = dataclasses.replace(self.settings, effort=0, autocast=None)
         if is_a_reference:
             self._plain = dataclasses.replace(self._plain, follow_weights=True)
-        self.quantizer = Quantizer(model.graph, model.parameters, how, backend.home)
+        self._mixes = settings.autocast is not None and not is_a_reference
+        self._quantizer_of = functools.partial(Quantizer, parameters=model.parameters, how=how, home=backend.home)
+        truncates = self._mixes and settings.truncate_double
+        self.quantizer = self._quantizer_of(truncate_double(model.graph) if truncates else model.graph)
         self.budget = math.inf if how.budget is None else how.budget
         self.held_out: list[Feed] = []
         self.saved: dict[str, float] = {}
@@ -83,11 +87,11 @@ class QuantizedBuild:
         path = None if self.how.scales is None else Path(self.how.scales)
         if (stored := path and choices.load(path, self._key)) and not first:
             self.quantizer.choices = stored
-            self.quantizer.round_weights()
+            self._round_weights()
             return self._reported(self._built())
         self._require_possible(bool(first), path)
         self._calibrate(itertools.chain(first, stream))
-        self.quantizer.round_weights()
+        self._round_weights()
         built = self._search()
         if path:
             choices.save(path, self._key, self.quantizer.choices)
@@ -96,6 +100,9 @@ class QuantizedBuild:
     @functools.cached_property
     def floats(self) -> Built:
         """One that need not be verified here also serves for calibration, which saves a build."""
+        if self._mixes:
+            model = dataclasses.replace(self.model, calibration=self.held_out)
+            return self.build(model, dataclasses.replace(self._plain, autocast=self.settings.autocast))
         graph = self.quantizer.observing(keeps_outputs=True) if self.is_a_reference else self.model.graph
         return self.build(dataclasses.replace(self.model, graph=graph, calibration=()), self._plain)
 
@@ -141,19 +148,33 @@ class QuantizedBuild:
             self.floats.engine if self.is_a_reference else self._helper(self.quantizer.observing(keeps_outputs=False))
         )
 
+    def _round_weights(self) -> None:
+        """Mixed precision is chosen first, for the float model, whose own framework can measure its ranges."""
+        if self._mixes and self.quantizer.layers:
+            portable = self.floats.engine.portable
+            assert portable is not None
+            unmixed, self.quantizer = self.quantizer, self._quantizer_of(portable.graph)
+            self.quantizer.adopt(unmixed)
+        self.quantizer.round_weights()
+
     def _search(self) -> Built:
-        """Timings are taken once: a layer that is put back changes what its neighbours cost only a little."""
-        may_time = not self.is_a_reference
-        while True:
-            built = self._built()
-            if may_time and self._leave_slower(built.engine):
-                may_time = False
-                continue
-            may_time, error = False, self._error(built.engine, len(self.held_out))
-            if error <= self.budget or not self.quantizer.layers:
-                self.quantizer.choices.error = error
-                return built
-            self._leave_most_sensitive()
+        built = self._built()
+        slower = [] if self.is_a_reference else self._slower(built.engine)
+        error = self._error(built.engine, len(self.held_out))
+        self.quantizer.leave(slower, "it is faster in floats")
+        if slower and error <= self.budget:
+            # Layers change what their neighbours cost, and only now are both sides tuned.
+            if timing.is_faster((other := self._built()).engine, built.engine, self._timed_inputs):
+                built, error = other, self._error(other.engine, len(self.held_out))
+            else:
+                self.quantizer.take_back(slower)
+            slower = []
+        while not error <= self.budget and (self.quantizer.layers or slower):
+            self._leave_most_sensitive(fewest=0 if slower else 1)
+            built, slower = self._built(), []
+            error = self._error(built.engine, len(self.held_out))
+        self.quantizer.choices.error = error
+        return built
 
     def _built(self) -> Built:
         model = dataclasses.replace(self.model, calibration=self.held_out)
@@ -163,24 +184,27 @@ class QuantizedBuild:
         model = dataclasses.replace(
             model, graph=graph, parameters=parameters, reference=QuantizedGraph(graph, parameters)
         )
-        built = self.build(model, self.settings)
+        built = self.build(model, dataclasses.replace(self.settings, autocast=None) if self._mixes else self.settings)
         self._join_verdicts(built, floats)
         return built
 
-    def _leave_slower(self, engine: Engine) -> bool:
+    @property
+    def _timed_inputs(self) -> Feed:
+        return (*self.model.examples, *self.held_out)[0]
+
+    def _slower(self, engine: Engine) -> list[Layer]:
         """Weights alone are quantised for their size too, so those stay."""
         if not (layers := self.quantizer.layers):
-            return False
-        inputs, names = (*self.model.examples, *self.held_out)[0], {layer.source.name for layer in layers}
-        ours, floats = timing.layer_seconds([engine, self.floats.engine], inputs, names)
-        self.saved = {name: floats[name] - ours[name] for name in ours.keys() & floats.keys()}
-        slower = {name for name in self.saved if timing.is_slower(ours[name], floats[name])}
-        layers = [layer for layer in layers if layer.rounds_input and layer.source.name in slower]
-        self.quantizer.leave(layers, "it is faster in floats")
-        return bool(layers)
+            return []
+        names, optional = {x.source.name for x in layers}, {x.source.name for x in layers if x.rounds_input}
+        times = timing.layer_times([engine, self.floats.engine], self._timed_inputs, names, optional)
+        self.saved, slower = times.saved, times.slower(optional)
+        return [layer for layer in layers if layer.rounds_input and layer.source.name in slower]
 
-    def _leave_most_sensitive(self) -> None:
-        """Tries each layer alone, and puts the worst back in floats: as few as meet the budget, but at least one."""
+    def _leave_most_sensitive(self, fewest: int) -> None:
+        """Tries each layer alone, and puts the worst back in floats: as few as meet the budget, from `fewest` up."""
+        if not self.quantizer.layers:
+            return
         found, engine = self.quantizer.found, self._helper(self.quantizer.switchable())
         positions = np.array([layer.position for layer in self.quantizer.layers])
 
@@ -188,7 +212,7 @@ class QuantizedBuild:
             return self._error(engine, count, self.quantizer.switches(chosen.tolist()))
 
         alone = {position: error(np.array([position]), 1) for position in positions}
-        worst_first, fewest, enough = np.array(sorted(alone, key=lambda x: -alone[x])), 1, len(positions)
+        worst_first, enough = np.array(sorted(alone, key=lambda x: -alone[x])), len(positions)
         while fewest < enough:
             middle = (fewest + enough) // 2
             if error(worst_first[middle:], len(self.held_out)) <= self.budget:
@@ -228,6 +252,10 @@ class QuantizedBuild:
             error = self.quantizer.error_of(found[source]) if source in found else None
             saved = self.saved.get(source.name)
             report.layers.append(LayerReport(source.name, source.module, scheme, left.get(source, ""), error, saved))
+        if self._mixes and self.quantizer.layers:
+            (floats,) = self.floats.report.engines
+            report.precision, report.kept_in_float32 = floats.precision, floats.kept_in_float32
+            report.precision_error, report.precision_note = floats.precision_error, floats.precision_note
         report.quantization_error = self.quantizer.choices.error
         spent = time.perf_counter() - self.started + self.model.seconds
         report.seconds["quantize"] = spent - sum(report.seconds.values())

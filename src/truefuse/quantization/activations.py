@@ -31,15 +31,10 @@ def by_rows(x: Value) -> Value:
     return ops.cast(ops.dequantize(levels, scale), x.dtype)
 
 
-def by_range(x: Value, scale: Value, zero: Value, smoothing: Value | None) -> Value:
-    levels = ops.quantize(
-        ops.widen(x) * (1 / (scale if smoothing is None else scale * smoothing)), zero, DType.U8, 0, 255
-    )
-    return ops.dequantize(levels, scale, zero)
-
-
-def to_fp8(x: Value, scale: Value) -> Value:
-    return ops.cast(ops.dequantize(ops.saturate(ops.widen(x) * (1 / scale), DType.F8E4M3), scale), x.dtype)
+def by_range(x: Value, steps: Value, zero: Value | None) -> Value:
+    """Uint8 levels, or with no `zero` fp8."""
+    ratio = ops.widen(x) * (1 / steps)
+    return ops.saturate(ratio, DType.F8E4M3) if zero is None else ops.quantize(ratio, zero, DType.U8, 0, 255)
 
 
 def summary(x: Value, axis: int) -> Value:

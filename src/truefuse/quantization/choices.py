@@ -17,14 +17,20 @@ from truefuse.quantization.settings import Quantize
 from truefuse.weights import Parameters
 
 _FORMAT = "truefuse scales 1"
-_TYPES = {"scale": np.float32, "zero": np.uint8, "smoothing": np.float32, "mean": np.float32}
+_TYPES = {
+    "scale": np.float32,
+    "zero": np.uint8,
+    "smoothing": np.float32,
+    "mean": np.float32,
+    "by_parts": np.bool_,
+}
 
 
 @dataclass
 class Choices:
-    """Layers go by their position, and an input by that of the first layer that reads it.
+    """Layers go by their position. `left` says why one stays in floats.
 
-    An input may have a `scale`, a `zero`, a `smoothing` and a `mean`. `left` says why a layer stays in floats.
+    A layer's input may have a `scale`, a `zero`, a `smoothing` and a `mean`, and be rounded `by_parts`.
     """
 
     inputs: dict[int, dict[str, np.ndarray]] = field(default_factory=dict)
@@ -45,7 +51,7 @@ def load(path: Path, key: str) -> Choices | None:
     if (entry := _entries(path).get(key)) is None:
         return None
     try:
-        inputs = {
+        inputs: dict[int, dict[str, np.ndarray]] = {
             int(position): {name: np.array(x, _TYPES[name]) for name, x in arrays.items()}
             for position, arrays in entry["inputs"].items()
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import math
 import operator
 from collections import Counter, defaultdict
@@ -12,10 +13,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from truefuse import ops
-from truefuse.ir import DType, Graph, Node, Op, Source, Tracer, Value
+from truefuse.errors import UnsupportedError
+from truefuse.ir import DType, Graph, Node, Op, Source, Tracer, Value, coming_from
 from truefuse.ir.quantized import LAYER_OPS, is_rounded, weight_position
 from truefuse.passes.rewrite import Facts, Rule, rewrite
-from truefuse.quantization import activations, smoothing
+from truefuse.passes.upsampling import fold_upsampling
+from truefuse.quantization import activations, parts, smoothing
 from truefuse.quantization.activations import Observer
 from truefuse.quantization.arrays import is_finite, library, on_host
 from truefuse.quantization.choices import Choices
@@ -27,6 +30,9 @@ from truefuse.verify.reference import Tensor
 from truefuse.weights import Home, Parameters
 from truefuse.weights.store import packer_for
 
+_MOST_LOSS = 4
+"""Rounding the parts of a concatenation once for all its readers may multiply a layer's squared error by this."""
+
 
 class Quantizer:
     """Set `choices`, or `calibrate`, and then `round_weights`. `parameters` has the model's and those that it adds.
@@ -35,8 +41,12 @@ class Quantizer:
     """
 
     def __init__(self, graph: Graph, parameters: Parameters, how: Quantize, home: Home) -> None:
-        self.graph, self.parameters, self.choices = graph, dict(parameters), Choices()
         self.found, self._unfit = find_layers(graph, how)
+        # Levels cannot be summed, so taps are summed before they are rounded.
+        self.graph = fold_upsampling(graph, {layer.node for layer in self.found if layer.rounds_input})
+        if self.graph is not graph:
+            self.found, self._unfit = find_layers(self.graph, how)
+        self.parameters, self.choices = dict(parameters), Choices()
         self._packer = packer_for(parameters, home)
         self._matrices: dict[Value, QuantizedMatrix] = {}
         self._readers: dict[Value, list[Layer]] = defaultdict(list)
@@ -77,6 +87,9 @@ class Quantizer:
         with self._packer.working():
             for x, seen in self.observers.items():
                 self._calibrate(self._readers[x], seen)
+            images = [x for x, readers in self._readers.items() if self._may_join(readers)]
+            for family in parts.find_families(self.graph, images, {layer.node for layer in self.layers}):
+                self._calibrate_together(family)
 
     def round_weights(self) -> None:
         with self._packer.working():
@@ -92,11 +105,23 @@ class Quantizer:
     def leave(self, layers: Iterable[Layer], reason: str) -> None:
         self.choices.left.update((layer.position, reason) for layer in layers)
 
+    def take_back(self, layers: Iterable[Layer]) -> None:
+        for layer in layers:
+            del self.choices.left[layer.position]
+
+    def adopt(self, other: Quantizer) -> None:
+        """The choices that were made for the same model in another precision."""
+        if [(x.source, x.kind) for x in self.found] != [(x.source, x.kind) for x in other.found]:
+            raise UnsupportedError("mixed precision changes which layers this model has; give `quantize` alone")
+        self.choices = other.choices
+
     def quantized(self) -> Graph:
         """Levels get labels, by which verification finds them in an engine."""
         graph = self._rewritten(self.graph, {})
+        joined = {x for node in graph.nodes if node.op is Op.CONCAT for x in node.inputs if x.dtype.itemsize == 1}
         for position, node in enumerate(graph.nodes):
-            if node.source and node.outputs and is_rounded(node.output) and not node.output.labels:
+            is_levels = node.outputs and (is_rounded(node.output) or node.output in joined)
+            if node.source and is_levels and not node.output.labels:
                 node.output.label(f"{node.source.name}.levels{position}")
         return graph
 
@@ -112,22 +137,43 @@ class Quantizer:
         return {_switch_name(layer): np.array(layer.position in positions) for layer in self.layers}
 
     def _calibrate(self, readers: Sequence[Layer], seen: Observer) -> None:
-        first, arrays = readers[0], dict[str, np.ndarray]()
+        first = readers[0]
         if not (seen.calls and is_finite(seen.ends)):
             self.leave(readers if first.has_range else (), "its input has a NaN or an infinity on the calibration data")
             return
         seen = dataclasses.replace(seen, rows=self._packer.placed(seen.rows))
         weights = [spread_rows(self._array(layer)) for layer in readers] if self._may_smooth(readers) else []
-        if weights and all(map(is_finite, weights)):
-            factors = smoothing.factors(seen, weights, first.kind, functools.partial(_rounded_rows, first))
-            if factors is not None:
-                arrays["smoothing"], seen = factors, seen.smoothed(factors)
-        if first.has_range:
-            arrays |= zip(("scale", "zero"), [seen.fp8_scale()] if first.kind == "fp8" else seen.scale_and_zero())
-        if first.node.op is Op.CONV:
+        self._choose(readers, seen, _rounding_for(first, seen, weights if all(map(is_finite, weights)) else []))
+
+    def _calibrate_together(self, family: parts.Family) -> None:
+        """Its inputs get one scale and zero, and the same smoothing for a part, unless one of them loses too much."""
+        readers = {x: self._readers[x] for x in family.channels}
+        weights = {x: [on_host(spread_rows(self._array(layer))) for layer in readers[x]] for x in readers}
+        wide = [family.widened(x, rows) for x in readers for rows in weights[x]]
+        if not all(map(is_finite, wide)):
+            return
+        first, whole = next(iter(readers.values()))[0], family.observer(self.observers)
+        common = _rounding_for(first, whole, wide if first.kind == "int8" else [], family.widths)
+        shares = {x: {key: y[at] if y.ndim else y for key, y in common.items()} for x, at in family.channels.items()}
+
+        def error(x: Value, arrays: Mapping[str, np.ndarray]) -> float:
+            rounded = functools.partial(Observer.rounded, scale=arrays["scale"], zero=arrays.get("zero"))
+            factors = arrays.get("smoothing", np.ones(len(family.channels[x]), np.float32))
+            return smoothing.error(self.observers[x], weights[x], first.kind, rounded, factors)
+
+        if all(error(x, shares[x]) <= _MOST_LOSS * error(x, self._input_arrays(readers[x][0])) for x in readers):
+            for x in readers:
+                self._choose(readers[x], self.observers[x], shares[x] | {"by_parts": np.array(True)})
+
+    def _choose(self, readers: Sequence[Layer], seen: Observer, arrays: dict[str, np.ndarray]) -> None:
+        """Each reader has an entry, as at other shapes or in mixed precision they may not share their input."""
+        if "smoothing" in arrays:
+            seen = seen.smoothed(arrays["smoothing"])
+        if readers[0].node.op is Op.CONV:
             arrays["mean"] = on_host(seen.rows.mean(0))
-        self.choices.inputs[first.position] = arrays
-        self.choices.input_errors[first.position] = relative(_rounded_rows(first, seen), seen.rows)
+        error = relative(_rounded_rows(readers[0], seen), seen.rows)
+        for layer in readers:
+            self.choices.inputs[layer.position], self.choices.input_errors[layer.position] = arrays, error
 
     def _round(self, layer: Layer) -> None:
         arrays = self._input_arrays(layer)
@@ -150,8 +196,15 @@ class Quantizer:
     def _may_smooth(self, readers: Sequence[Layer]) -> bool:
         """A weight that two layers share cannot be smoothed for either. Fp8 has no need of it."""
         gains = readers[0].kind == "int4" or readers[0].scheme == "int8"
-        is_dense = all(x.node.op is not Op.GATHER and x.node.attrs.get("groups", 1) == 1 for x in readers)
-        return gains and is_dense and all(self._uses[x.rows] == 1 for x in readers)
+        return gains and all(map(self._owns_dense_weight, readers))
+
+    def _may_join(self, readers: Sequence[Layer]) -> bool:
+        is_ready = readers[0].has_range and readers[0].position in self.choices.inputs
+        return is_ready and all(x.node.op is Op.CONV and self._owns_dense_weight(x) for x in readers)
+
+    def _owns_dense_weight(self, layer: Layer) -> bool:
+        is_dense = layer.node.op is not Op.GATHER and layer.node.attrs.get("groups", 1) == 1
+        return is_dense and self._uses[layer.rows] == 1
 
     def _array(self, layer: Layer) -> Tensor:
         """A filter is stored as it is summed, with its channels last."""
@@ -224,19 +277,52 @@ class Quantizer:
 
     def _rounded(self, layer: Layer, x: Value, is_for_weights: bool = True) -> Value:
         """Smoothed, if it `is_for_weights` that were."""
-        arrays = self._input_arrays(layer).items()
-        given = {
-            key: ops.parameter(self._name(layer, key), DType.of(y.dtype), y.shape) for key, y in arrays if key != "mean"
-        }
-        factors = given.pop("smoothing", None)
+        arrays = self._input_arrays(layer)
+        scale, zero, factors = (
+            ops.parameter(self._name(layer, key), DType.of(arrays[key].dtype), arrays[key].shape)
+            if key in arrays
+            else None
+            for key in ("scale", "zero", "smoothing")
+        )
         factors = None if factors is None else ops.expand_dims(factors, range(1, x.ndim - layer.channel_axis))
-        if layer.kind == "fp8":
-            return activations.to_fp8(x, **given)
-        if layer.has_range:
-            y = activations.by_range(x, **given, smoothing=factors)
+        if scale is None:
+            wide = x if factors is None else ops.widen(x) * (1 / factors)
+            return ops.cast(activations.by_rows(wide) if layer.rounds_input else wide, x.dtype)
+        whole = functools.partial(activations.by_range, steps=scale if factors is None else scale * factors, zero=zero)
+        if "by_parts" in arrays:
+            levels = parts.by_parts(x, functools.partial(self._levels_of_part, arrays))
+        else:
+            levels = parts.before_views(x, whole) if layer.node.op is Op.CONV else whole(x)
+        # Only a residual add is left to compute these, and its kernel's time is not this layer's.
+        with coming_from(None):
+            y = ops.dequantize(levels, scale, zero)
             return ops.cast(y if is_for_weights or factors is None else y * factors, x.dtype)
-        wide = x if factors is None else ops.widen(x) * (1 / factors)
-        return ops.cast(activations.by_rows(wide) if layer.rounds_input else wide, x.dtype)
+
+    def _levels_of_part(self, arrays: Mapping[str, np.ndarray], channels: slice, part: Value) -> Value:
+        """Equal arrays are one parameter, so all the inputs that have a part get the very same levels."""
+
+        def shared(array: np.ndarray) -> Value:
+            digest = hashlib.sha256(repr((part.labels, array.dtype, array.shape)).encode() + array.tobytes())
+            name = f"truefuse.part.{digest.hexdigest()[:16]}"
+            self.parameters.setdefault(name, array)
+            return ops.parameter(name, DType.of(array.dtype), array.shape)
+
+        steps = arrays["scale"]
+        if "smoothing" in arrays:
+            steps = (steps * arrays["smoothing"][channels]).reshape(-1, *[1] * (part.ndim - 2))
+        return activations.by_range(part, shared(steps), shared(arrays["zero"]) if "zero" in arrays else None)
+
+
+def _rounding_for(
+    layer: Layer, seen: Observer, weights: Sequence[Tensor], widths: Sequence[int] = ()
+) -> dict[str, np.ndarray]:
+    """Of its input, which without `weights` is not smoothed."""
+    arrays, rounded = dict[str, np.ndarray](), functools.partial(_rounded_rows, layer)
+    if weights and (factors := smoothing.factors(seen, weights, layer.kind, rounded, widths)) is not None:
+        arrays["smoothing"], seen = factors, seen.smoothed(factors)
+    if layer.has_range:
+        arrays |= zip(("scale", "zero"), [seen.fp8_scale()] if layer.kind == "fp8" else seen.scale_and_zero())
+    return arrays
 
 
 def _switch_name(layer: Layer) -> str:

@@ -20,31 +20,40 @@ _WORTHWHILE = 0.9
 """The division may cost time, so it must bring the squared error down to this share."""
 _WIDEST_RATIO = 1e3
 
+Rounding = Callable[[Observer], Tensor]
+
 
 def factors(
-    seen: Observer, weights: Sequence[Tensor], kind: str, rounded: Callable[[Observer], Tensor]
+    seen: Observer, weights: Sequence[Tensor], kind: str, rounded: Rounding, parts: Sequence[int] = ()
 ) -> np.ndarray | None:
     """None if smoothing is no help. `weights` has some rows of each layer that reads the input.
 
-    The errors of the two operands are taken to be independent, so each counts by the size of what it is multiplied by.
+    With the widths of its `parts`, one factor for each of those is tried too.
     """
-    powers = on_host(squares(seen.rows).mean(0))
-    sizes = np.sqrt(powers) if kind == "int4" else np.abs(seen.ends).max(0)
+    sizes = np.sqrt(_by_channel(seen.rows, seen)) if kind == "int4" else np.abs(seen.ends).max(0)
     if not sizes.any():
         return None
     # A channel that happened to be quiet on the calibration data must not be made louder than the usual one.
-    sizes = np.clip(sizes / np.median(sizes[sizes > 0]), 1, _WIDEST_RATIO)
+    ratios = [sizes / np.median(sizes[sizes > 0])]
+    if parts:
+        largest = np.repeat([x.max() for x in np.split(sizes, np.cumsum(parts)[:-1])], parts)
+        ratios.append(largest / largest[largest > 0].min())
+    candidates = [(x.clip(1, _WIDEST_RATIO) ** strength).astype(np.float32) for x in ratios for strength in _STRENGTHS]
+    plain, *errors = (error(seen, weights, kind, rounded, x) for x in (np.ones_like(candidates[0]), *candidates))
+    return candidates[np.argmin(errors)] if min(errors) < _WORTHWHILE * plain else None
 
-    def by_channel(x: Tensor) -> np.ndarray:
-        return on_host(squares(x).reshape(-1, len(sizes)).mean(0))
 
-    def error(each: np.ndarray) -> float:
-        smooth, total = seen.smoothed(each), 0.0
-        noise = by_channel(rounded(smooth) - smooth.rows)
-        for rows in (smoothed(x, each) for x in weights):
-            total += by_channel(rows) @ noise + by_channel(on_grid(rows, kind) - rows) @ (powers / each**2)
-        return total
+def error(seen: Observer, weights: Sequence[Tensor], kind: str, rounded: Rounding, each: np.ndarray) -> float:
+    """In proportion to the squared error of the layers' results, with these factors.
 
-    candidates = [(sizes**strength).astype(np.float32) for strength in _STRENGTHS]
-    errors = list(map(error, candidates))
-    return candidates[np.argmin(errors)] if min(errors) < _WORTHWHILE * error(np.ones_like(candidates[0])) else None
+    The errors of the two operands are taken to be independent, so each counts by the size of what it is multiplied by.
+    """
+    smooth, total = seen.smoothed(each), 0.0
+    noise, powers = _by_channel(rounded(smooth) - smooth.rows, seen), _by_channel(smooth.rows, seen)
+    for rows in (smoothed(x, each) for x in weights):
+        total += _by_channel(rows, seen) @ noise + _by_channel(on_grid(rows, kind) - rows, seen) @ powers
+    return total
+
+
+def _by_channel(x: Tensor, seen: Observer) -> np.ndarray:
+    return on_host(squares(x).reshape(-1, seen.rows.shape[1]).mean(0))

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from truefuse.engine.format.plan import Segment, Space
-from truefuse.ir import SEED, Node, Op, Value, Var, sym
+from truefuse.engine.format.plan import Launch, Segment, Space
+from truefuse.ir import SEED, Node, Op, Size, Value, Var, sym
 from truefuse.ir.graph import VIEW_OPS
 from truefuse.ir.interpreter import Interpreter
 from truefuse.ir.validator import node_symbols
+from truefuse.schedule.lowering import part_starts
 from truefuse.schedule.task import Buffer
 from truefuse.verify.probes import symbols_of
 from truefuse.verify.provenance import cone
@@ -38,6 +40,18 @@ class Job:
 
 
 @dataclass(frozen=True)
+class _Part:
+    """Of a concatenation."""
+
+    axis: int
+    start: Size
+    stop: Size
+
+    def of(self, whole: np.ndarray, symbols: Mapping[Var, int]) -> np.ndarray:
+        return whole[(*[slice(None)] * self.axis, slice(*(sym.evaluate(x, symbols) for x in (self.start, self.stop))))]
+
+
+@dataclass(frozen=True)
 class _Place:
     """Where a tensor is whole. `steps` are the values of the lowered graph from the buffer's back to the tensor.
 
@@ -47,7 +61,7 @@ class _Place:
     launch: tuple[Segment, int]
     argument: int
     buffer: Buffer
-    steps: tuple[Value, ...] = ()
+    steps: tuple[Value | _Part, ...] = ()
     views: tuple[Node, ...] = ()
 
 
@@ -57,6 +71,7 @@ class Watcher:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.stored: dict[Value, _Place] = {}
+        self._writers: dict[Buffer, list[Launch]] = defaultdict(list)
         self._views: dict[Value, list[Node]] = defaultdict(list)
         written = (x.value for launches in subject.written.values() for buffers in launches for x in buffers)
         for node in cone((x for x in written if x is not None), ()):
@@ -66,14 +81,18 @@ class Watcher:
             for position, buffers in enumerate(subject.buffers[segment]):
                 for argument, buffer in enumerate(buffers):
                     if buffer in subject.written[segment][position] and buffer.space in (Space.OUTPUT, Space.SLOT):
-                        self._add(_Place((segment, position), argument, buffer))
+                        self._writers[buffer].append(segment.launches[position])
+                        self._add(buffer.value, _Place((segment, position), argument, buffer))
 
     def recomputing(self, value: Value) -> Job:
         """The job that computes `value` from the stored tensors before it. It also reads the engine's own, if any."""
         nodes = cone([value], self.stored)
         reads = self.stored.keys() & {value, *(x for node in nodes for x in node.inputs)}
         symbols, place = frozenset(x for node in nodes for x in node_symbols(node)), self.stored.get(value)
-        kernel = place.launch[0].launches[place.launch[1]].kernel if place else None
+        kernel = None
+        if place:
+            writers, is_part = self._writers[place.buffer], any(isinstance(x, _Part) for x in place.steps)
+            kernel = next((x for x in writers if is_part and value.node.source in x.sources), writers[-1]).kernel
         return Job(value, tuple(nodes), frozenset(reads), symbols, kernel)
 
     def run(
@@ -109,7 +128,7 @@ class Watcher:
                 sizes.update(symbols)
                 array = read(place.buffer, place.argument)
                 for step in place.steps:
-                    array = undone(step, array, symbols)
+                    array = step.of(array, symbols) if isinstance(step, _Part) else undone(step, array, symbols)
                 for view in place.views:
                     (array,) = Interpreter({}, sizes).run(view, [array])
                 arrays[value] = array
@@ -120,15 +139,21 @@ class Watcher:
         finish(list(waiting))
         return [outputs[name] for name in graph.output_names]
 
-    def _add(self, place: _Place) -> None:
-        held, steps = place.buffer.value, list[Value]()
-        while held is not None and can_undo(held):
+    def _add(self, value: Value | None, place: _Place) -> None:
+        if value is None:
+            return
+        held, steps = value, list(place.steps)
+        while can_undo(held):
             steps.append(held)
             held = held.node.inputs[0]
-        if held is not None and held.labels:
+        if held.labels:
             self._name(held, replace(place, steps=tuple(steps)))
-        elif place.buffer.value is not None:
-            self._add_views(place.buffer.value, place)
+        else:
+            self._add_views(value, place)
+        # Levels that a kernel has read must be known, and a dense block's lie only in its last concatenation.
+        if held.node.op is Op.CONCAT and held.dtype.itemsize == 1:
+            for part, ends in zip(held.node.inputs, itertools.pairwise(part_starts(held.node))):
+                self._add(part, replace(place, steps=(*steps, _Part(held.node["axis"], *ends))))
 
     def _add_views(self, held: Value, place: _Place) -> None:
         for node in self._views.get(held, ()):
