@@ -28,7 +28,10 @@ def fold_taps_into_channels(node: Node, facts: Facts) -> Value | None:
     run, columns, before = taps * pixel, node.output.shape[-1], node["padding"][-1][0]
     depth = _round_up(run, 16)
     row = _round_up((columns - 1) * stride * pixel + depth, vector * pixel)
-    pixels = ops.moveaxis(x, 1, -1)
+    # TMA cannot both skip rows and pad them, so the padding of the other axes is stored too if they have a stride.
+    stored = [pads if step > 1 else (0, 0) for pads, step in zip(node["padding"][:-1], node["stride"])]
+    left = [(0, 0) if step > 1 else pads for pads, step in zip(node["padding"][:-1], node["stride"])]
+    pixels = ops.moveaxis(x := ops.pad(x, [(0, 0), (0, 0), *stored, (0, 0)]), 1, -1)
     padded = primitives.view(
         pixels, (*pixels.shape[:-2], row // pixel, pixel), lambda *i: (*i[:-2], i[-2] - before, i[-1]), 0
     )
@@ -39,7 +42,7 @@ def fold_taps_into_channels(node: Node, facts: Facts) -> Value | None:
     spread = ops.pad(ops.moveaxis(weight, -1, 1), [(0, 0), (0, 0), (0, pixel - channels), *[(0, 0)] * (x.ndim - 3)])
     spread = primitives.reshape(spread, (weight.shape[0], run, *weight.shape[2:-1], 1))
     runs, spread = (ops.pad(v, _at_end(v, 1, depth - run)) for v in (runs, spread))
-    strides, padding = (*node["stride"][:-1], 1), (*node["padding"][:-1], (0, 0))
+    strides, padding = (*node["stride"][:-1], 1), (*left, (0, 0))
 
     def holes(o: Size, j: Size, *index: Size) -> Size:
         return primitives.holes_of(node)(o, j % pixel, *index[:-1], j // pixel)
