@@ -97,6 +97,20 @@ def test_each_part_of_a_dense_block_is_rounded_once_into_one_buffer(device, nest
     assert {x.dtype for task in tasks[:-1] for x in task.written} == {DType.I8}
 
 
+def test_a_residual_does_not_make_its_kernel_count_for_the_layer_that_rounded_it():
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return (x + super().forward(x)).relu()
+
+    inner = Residual(Residual(conv(32), conv(32)), conv(32))
+    fast, _ = built(nn.Sequential(conv(32), inner, Dense(), conv(32)))
+    layers = set(truefuse.report(fast).quantized)
+    (child,) = fast.engines.values()
+    for kernels in (gpu_tasks(fast), child.engine.plan.program.steps[0].launches):
+        last = {x.name: i for i, kernel in enumerate(kernels) for x in kernel.sources if x.name in layers}
+        assert len(set(last.values())) == len(layers)
+
+
 def test_a_large_part_costs_the_others_no_levels():
     model = Dense(gains=(1, 100, 1))
     with torch.no_grad():

@@ -10,7 +10,7 @@ import functools
 import operator
 from dataclasses import dataclass
 
-from truefuse.ir import DType, Graph, Node, Op, Value, primitives
+from truefuse.ir import DType, Graph, Node, Op, Value, coming_from, primitives
 from truefuse.ir.quantized import is_dequantized
 from truefuse.passes.quantized import before_sign_change
 from truefuse.passes.requantize import is_repeated_constant, once
@@ -75,7 +75,9 @@ def fold_affine(graph: Graph) -> Graph:
         if is_repeated_constant(x, known):
             return _Affine((), once(facts, "cast", facts.new(x)))
         if not (is_end or node in inner):
-            return _leaf(facts.new(x))
+            # Other epilogues may share it, and would then count as this layer's.
+            with coming_from(None):
+                return _leaf(facts.new(x))
         first, *others = (affine(operand, facts) for operand in node.inputs)
         if node["fn"] == "cast":
             return first

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from truefuse import ops
-from truefuse.ir import DType, Graph, Node, Op, Size, Value, primitives, sym
+from truefuse.ir import DType, Graph, Node, Op, Size, Value, coming_from, primitives, sym
 from truefuse.ir.graph import emit
 from truefuse.passes.dequantized import (
     LONGEST_SUM,
@@ -55,7 +55,9 @@ def multiply_bytes(graph: Graph, choose: Choice) -> Graph:
             return _with_other_sign(primitives.concat(list(map(_in_other_sign, node.inputs)), node["axis"]))
         # The way back may be unused, and verification must still find the levels.
         node.output.label(*facts.original.output.labels)
-        return _with_other_sign(_with_other_sign(node.output))
+        stored = _with_other_sign(node.output)
+        with coming_from(None):
+            return _with_other_sign(stored)
 
     def multiply(node: Node, facts: Facts) -> Value | None:
         dtype = chosen.pop(facts.original, None)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from truefuse import ops
-from truefuse.ir import DType, Value, sym
+from truefuse.ir import DType, Value, coming_from, sym
 from truefuse.quantization.arrays import beside, cast, library
 from truefuse.verify.reference import Tensor
 
@@ -34,7 +35,16 @@ def by_rows(x: Value) -> Value:
 def by_range(x: Value, steps: Value, zero: Value | None) -> Value:
     """Uint8 levels, or with no `zero` fp8."""
     ratio = ops.widen(x) * (1 / steps)
-    return ops.saturate(ratio, DType.F8E4M3) if zero is None else ops.quantize(ratio, zero, DType.U8, 0, 255)
+    if zero is None:
+        return ops.saturate(ratio, DType.F8E4M3)
+    with shared_with_residuals():
+        zero = ops.broadcast_to(ops.cast(zero, DType.F32), x.shape)
+    return ops.quantize(ratio, zero, DType.U8, 0, 255)
+
+
+def shared_with_residuals() -> AbstractContextManager[None]:
+    """Nodes made inside are no layer's, or the time of the kernel with the residual add would count as that layer's."""
+    return coming_from(None)
 
 
 def summary(x: Value, axis: int) -> Value:

@@ -14,7 +14,7 @@ import numpy as np
 
 from truefuse import ops
 from truefuse.errors import UnsupportedError
-from truefuse.ir import DType, Graph, Node, Op, Source, Tracer, Value, coming_from
+from truefuse.ir import DType, Graph, Node, Op, Source, Tracer, Value
 from truefuse.ir.quantized import LAYER_OPS, is_rounded, weight_position
 from truefuse.passes.rewrite import Facts, Rule, rewrite
 from truefuse.passes.upsampling import fold_upsampling
@@ -278,13 +278,14 @@ class Quantizer:
     def _rounded(self, layer: Layer, x: Value, is_for_weights: bool = True) -> Value:
         """Smoothed, if it `is_for_weights` that were."""
         arrays = self._input_arrays(layer)
-        scale, zero, factors = (
-            ops.parameter(self._name(layer, key), DType.of(arrays[key].dtype), arrays[key].shape)
-            if key in arrays
-            else None
-            for key in ("scale", "zero", "smoothing")
-        )
-        factors = None if factors is None else ops.expand_dims(factors, range(1, x.ndim - layer.channel_axis))
+        with activations.shared_with_residuals():
+            scale, zero, factors = (
+                ops.parameter(self._name(layer, key), DType.of(arrays[key].dtype), arrays[key].shape)
+                if key in arrays
+                else None
+                for key in ("scale", "zero", "smoothing")
+            )
+            factors = None if factors is None else ops.expand_dims(factors, range(1, x.ndim - layer.channel_axis))
         if scale is None:
             wide = x if factors is None else ops.widen(x) * (1 / factors)
             return ops.cast(activations.by_rows(wide) if layer.rounds_input else wide, x.dtype)
@@ -293,8 +294,7 @@ class Quantizer:
             levels = parts.by_parts(x, functools.partial(self._levels_of_part, arrays))
         else:
             levels = parts.before_views(x, whole) if layer.node.op is Op.CONV else whole(x)
-        # Only a residual add is left to compute these, and its kernel's time is not this layer's.
-        with coming_from(None):
+        with activations.shared_with_residuals():
             y = ops.dequantize(levels, scale, zero)
             return ops.cast(y if is_for_weights or factors is None else y * factors, x.dtype)
 
