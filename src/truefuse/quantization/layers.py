@@ -43,6 +43,11 @@ class Layer:
         return 1 if self.node.op is Op.CONV else self.input.ndim - 1
 
     @property
+    def keeps_mean(self) -> bool:
+        """Whether a bias makes up for what rounding its weights does to the mean of its input."""
+        return self.node.op is Op.CONV
+
+    @property
     def has_range(self) -> bool:
         """Whether its input has a calibrated scale. Otherwise each row is scaled as the engine runs."""
         return self.rounds_input and (self.node.op is Op.CONV or self.kind == "fp8")

@@ -159,7 +159,7 @@ class Quantizer:
         def error(x: Value, arrays: Mapping[str, np.ndarray]) -> float:
             rounded = functools.partial(Observer.rounded, scale=arrays["scale"], zero=arrays.get("zero"))
             factors = arrays.get("smoothing", np.ones(len(family.channels[x]), np.float32))
-            return smoothing.error(self.observers[x], weights[x], first.kind, rounded, factors)
+            return smoothing.error(self.observers[x], weights[x], first, rounded, factors)
 
         if all(error(x, shares[x]) <= _MOST_LOSS * error(x, self._input_arrays(readers[x][0])) for x in readers):
             for x in readers:
@@ -169,7 +169,7 @@ class Quantizer:
         """Each reader has an entry, as at other shapes or in mixed precision they may not share their input."""
         if "smoothing" in arrays:
             seen = seen.smoothed(arrays["smoothing"])
-        if readers[0].node.op is Op.CONV:
+        if readers[0].keeps_mean:
             arrays["mean"] = on_host(seen.rows.mean(0))
         error = relative(_rounded_rows(readers[0], seen), seen.rows)
         for layer in readers:
@@ -318,7 +318,7 @@ def _rounding_for(
 ) -> dict[str, np.ndarray]:
     """Of its input, which without `weights` is not smoothed."""
     arrays, rounded = dict[str, np.ndarray](), functools.partial(_rounded_rows, layer)
-    if weights and (factors := smoothing.factors(seen, weights, layer.kind, rounded, widths)) is not None:
+    if weights and (factors := smoothing.factors(seen, weights, layer, rounded, widths)) is not None:
         arrays["smoothing"], seen = factors, seen.smoothed(factors)
     if layer.has_range:
         arrays |= zip(("scale", "zero"), [seen.fp8_scale()] if layer.kind == "fp8" else seen.scale_and_zero())
