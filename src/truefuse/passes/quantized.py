@@ -125,7 +125,7 @@ def _in_other_sign(x: Value) -> Value:
 
 
 def before_sign_change(x: Value) -> Value | None:
-    if is_fn(x, "bitcast") and is_fn(flipped := x.node.inputs[0], "xor"):
+    if is_fn(x, "bitcast") and is_fn(flipped := x.node.inputs[0], "xor") and {x.dtype, flipped.dtype} == {I8, U8}:
         return flipped.node.inputs[0] if number(flipped.node.inputs[1]) == flipped.dtype.convert(128) else None
     return None
 
