@@ -95,6 +95,7 @@ CASES = [
     (linear, warp_specialised(128, 128, 64, stages=3, persistent=1, consumers=2, runs=8)),
     (linear, warp_specialised(256, 128, 64, warps=8, stages=3)),
     (block, warp_specialised(128, 128, 64, stages=3, persistent=1, consumers=2, runs=8, halo=3)),
+    (block, warp_specialised(64, 32, 32, stages=3, runs=8, halo=3)),
     (gated, pipelined(64, 64, 64, stages=2)),
     (gated, warp_specialised(64, 64, 64, stages=2)),
     (gated, warp_specialised(64, 64, 64, stages=2, runs=8)),

@@ -67,6 +67,9 @@ class Tiles(Template[Contraction, Gpu, Rendered]):
                 256 // itemsize,
                 512 // itemsize,
             }
+            # TMA needs a step to lie within one tap.
+            if len(kernel.k) > 1 and math.gcd(sym.divisor(kernel.k[-1].extent) * itemsize, 64) == 32:
+                depths.add(shortest_step(kernel))
         # Half of the shared memory leaves room for a second block, of this kernel or of the next.
         rooms = gpu.shared_bytes // 2 - 2048, gpu.shared_bytes - 8192
         for rows, columns, depth in itertools.product(heights, widths, sorted(depths)):
