@@ -75,6 +75,43 @@ def test_narrow_groups_are_summed_a_channel_at_a_time(arch, side):
 
 
 @each_isa
+@pytest.mark.parametrize("channels", [96, 128])
+def test_each_channel_reads_the_moments_of_its_group(arch, channels):
+    def normed(x, up, down):
+        return ops.conv(ops.group_norm(ops.conv(x, up), channels // 4, None, None), down)
+
+    weights = [normal(channels, 4, 1, 1), normal(4, channels, 1, 1)]
+    check(normed, [normal(1, 4, 80, 80)], weights, arch, tolerance=1e-5, uses="columns")
+
+
+@each_isa
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_the_ends_of_padded_rows_have_their_own_loops(arch, mode):
+    for widths in ((3, 1), (0, 19)):
+        check(lambda x, w=widths: ops.pad(x, [(0, 0), (2, 1), w], mode) * 2, [normal(7, 9, 43)], arch=arch, uses="rows")
+
+
+@each_isa
+@pytest.mark.parametrize("count", [3, 16, 37])
+def test_records_are_loaded_in_fours_and_stored_in_pairs(arch, count):
+    def mixed(x):
+        a, b, c, d, e = (ops.select(x, -1, i) for i in range(1, 6))
+        return ops.stack([ops.sin(a * b - c) + ops.cos(d), ops.flip(ops.sin(d) + ops.cos(e), -1)], -1)
+
+    check(mixed, [normal(3, count, 6)], arch=arch)
+
+
+@each_isa
+def test_a_channels_first_input_is_filtered_along_its_rows(arch):
+    def filtered(x, square, wide):
+        spaced = primitives.conv(x, wide, (2, 1), ((0, 1), (4, 0)), (1, 3), 6)
+        return [primitives.conv(x, square, (1, 1), ((1, 1), (1, 1)), (1, 1), 6), spaced]
+
+    engine = check(filtered, [normal(2, 6, 45, 77)], [normal(6, 1, 3, 3), normal(6, 1, 2, 4)], arch)
+    assert all(kernel.entry.startswith("loops") for kernel in engine.plan.kernels)
+
+
+@each_isa
 def test_float64_reductions(arch):
     check(lambda x: [ops.softmax(x), ops.min(x, 2), ops.max(x, 1)], [normal(3, 150, 83).astype(np.float64)], arch=arch)
 

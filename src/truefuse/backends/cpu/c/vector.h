@@ -197,7 +197,7 @@ INLINE void vscatter_f32(f32 *p, vi32 at, vf32 x, vboolean m) {
 #endif
 }
 
-typedef f32 quarter __attribute__((vector_size(16), may_alias));
+typedef f32 quarter __attribute__((vector_size(16), aligned(4), may_alias));
 typedef struct {
     vf32 at[4];
 } vfour;
@@ -235,17 +235,17 @@ INLINE vfour vgather_2(const f32 *p, const places *at) {
     return (vfour){{vpick((vf32)a, (vf32)b, firsts), vpick((vf32)a, (vf32)b, firsts + 1)}};
 }
 
-/* The four adjacent elements at each place, which is a multiple of 4. */
+/* The four adjacent elements at each place. */
 INLINE vfour vgather_4(const f32 *p, const places *at) {
     vfour x;
 #define PIXEL(lane) *(const quarter *)(p + at->each[lane])
 #pragma GCC unroll 4
     for (int i = 0; i < 4; i++) {
 #if LANES == 16
-        __asm__("vmovaps %1, %x0; vinsertf32x4 $1, %2, %0, %0; vinsertf32x4 $2, %3, %0, %0; vinsertf32x4 $3, %4, %0, %0"
+        __asm__("vmovups %1, %x0; vinsertf32x4 $1, %2, %0, %0; vinsertf32x4 $2, %3, %0, %0; vinsertf32x4 $3, %4, %0, %0"
                 : "=v"(x.at[i]) : "m"(PIXEL(i)), "m"(PIXEL(i + 4)), "m"(PIXEL(i + 8)), "m"(PIXEL(i + 12)));
 #elif LANES == 8
-        __asm__("vmovaps %1, %x0; vinsertf128 $1, %2, %0, %0" : "=x"(x.at[i]) : "m"(PIXEL(i)), "m"(PIXEL(i + 4)));
+        __asm__("vmovups %1, %x0; vinsertf128 $1, %2, %0, %0" : "=x"(x.at[i]) : "m"(PIXEL(i)), "m"(PIXEL(i + 4)));
 #else
         x.at[i] = PIXEL(i);
 #endif
@@ -264,6 +264,31 @@ INLINE vf32 vload_even_where_f32(const f32 *p, vboolean m) {
     vi32 which = LANE_IDS >> 1 | (LANE_IDS & 1) * LANES;
     vf32 low = vload_where_f32(p, vmask((vi32)vpick(bits, off, which)));
     return vpick(low, vload_where_f32(p + LANES, vmask((vi32)vpick(bits, off, which + LANES / 2))), 2 * LANE_IDS);
+}
+
+/* `p` and the elements before it. */
+INLINE vf32 vreversed(vf32 x) { return vpick(x, x, LANES - 1 - LANE_IDS); }
+INLINE vf32 vload_back_f32(const f32 *p) { return vreversed(vload_f32(p - (LANES - 1))); }
+INLINE vf32 vload_back_where_f32(const f32 *p, vboolean m) {
+    return vreversed(vload_where_f32(p - (LANES - 1), vmask((vi32)vreversed((vf32)vbits(m)))));
+}
+
+/* Each element `count` times. */
+INLINE vf32 vload_repeated(const f32 *p, int count) {
+    vf32 few = vload_where_f32(p, vfirst(LANES / count));
+    return vpick(few, few, LANE_IDS / count);
+}
+
+/* The lanes of `a` and `b` in turn. */
+INLINE void vstore_pairs(f32 *p, vf32 a, vf32 b, vboolean m) {
+    vi32 low = LANE_IDS >> 1 | (LANE_IDS & 1) * LANES, high = low + LANES / 2;
+    if (vall(m)) {
+        vstore_f32(p, vpick(a, b, low)), vstore_f32(p + LANES, vpick(a, b, high));
+        return;
+    }
+    vf32 bits = (vf32)vbits(m);
+    vstore_where_f32(p, vpick(a, b, low), vmask((vi32)vpick(bits, bits, low)));
+    vstore_where_f32(p + LANES, vpick(a, b, high), vmask((vi32)vpick(bits, bits, high)));
 }
 
 /* Arithmetic. `vabove` and `vbelow` are a maximum and a minimum that give `b` if either operand is NaN. */

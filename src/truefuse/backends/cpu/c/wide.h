@@ -46,8 +46,8 @@ INLINE vf64 vwhere_f64(vboolean m, vf64 yes, vf64 no) {
 
 INLINE hf64 hfma(hf64 a, hf64 b, hf64 c) {
 #ifdef __FMA__
-    __asm__("vfmadd231pd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
-    return c;
+    __asm__("vfmadd213pd %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+    return a;
 #else
     return a * b + c;
 #endif
@@ -66,10 +66,10 @@ INLINE hf64 wide_horner(hf64 x, int count, const f64 *coefficients) {
 /* 2^n, for `shifted` = n + WIDE_ROUNDER. */
 INLINE hf64 two_to(hf64 shifted) { return (hf64)((hu64)shifted + 1023 << 52); }
 
-/* e^r - 1 by Taylor's series, with x = n ln(2) + r. */
-INLINE hf64 reduced_expm1(hf64 x, hf64 *n) {
-    *n = hfma(x, H(0x1.71547652b82fep0), H(WIDE_ROUNDER)) - WIDE_ROUNDER;
-    hf64 r = hfma(*n, H(-LN2_LOW), hfma(*n, H(-LN2_HIGH), x));
+/* e^r - 1 by Taylor's series, with x = n ln(2) + r and `shifted` = n + WIDE_ROUNDER. */
+INLINE hf64 reduced_expm1(hf64 x, hf64 *shifted) {
+    *shifted = hfma(x, H(0x1.71547652b82fep0), H(WIDE_ROUNDER));
+    hf64 n = *shifted - WIDE_ROUNDER, r = hfma(n, H(-LN2_LOW), hfma(n, H(-LN2_HIGH), x));
     hf64 rest = WIDE_POLYNOMIAL(r, 1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800, 1. / 362880, 1. / 40320,
                                 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 0.5);
     return hfma(rest, r * r, r);
@@ -78,16 +78,16 @@ INLINE hf64 reduced_expm1(hf64 x, hf64 *n) {
 /* Underflow is slow, and masked scores are common. So those lanes compute e^0. */
 INLINE hf64 hexp(hf64 x) {
     hi64 vanishes = (hi64)(x < -746);
-    hf64 n, power = reduced_expm1(PICK(vanishes, H(0), PICK(x > 710, H(710), x)), &n) + 1;
-    hf64 half = hfma(n, H(0.5), H(WIDE_ROUNDER));
-    return PICK(vanishes, H(0), power * two_to(half) * two_to(n - (half - WIDE_ROUNDER) + WIDE_ROUNDER));
+    hf64 shifted, power = reduced_expm1(PICK(vanishes, H(0), PICK(x > 710, H(710), x)), &shifted) + 1;
+    hu64 whole = (hu64)shifted, half = whole >> 1;
+    return PICK(vanishes, H(0), power * two_to((hf64)half) * two_to((hf64)(whole - half)));
 }
 
 INLINE hf64 habs(hf64 x) { return (hf64)((hu64)x & ~0ul >> 1); }
 
 INLINE hf64 htanh(hf64 x) {
-    hf64 n, size = habs(x), small = reduced_expm1(2 * PICK(size > 20, H(20), size), &n);
-    hf64 scale = two_to(n + WIDE_ROUNDER), grown = hfma(small, scale, scale - 1);
+    hf64 shifted, size = habs(x), small = reduced_expm1(2 * PICK(size > 20, H(20), size), &shifted);
+    hf64 scale = two_to(shifted), grown = hfma(small, scale, scale - 1);
     return (hf64)((hu64)(grown / (grown + 2)) | (hu64)x & 1ul << 63);
 }
 
@@ -109,6 +109,7 @@ INLINE hf64 hlog(hf64 x) {
         return a.all;                                       \
     }
 DEFINE_WIDE_FUNCTION(abs) DEFINE_WIDE_FUNCTION(exp) DEFINE_WIDE_FUNCTION(tanh) DEFINE_WIDE_FUNCTION(log)
+#define vexp_weight_f64 vexp_f64
 
 #undef H
 #undef PICK

@@ -19,7 +19,7 @@ HELPERS = {
     DType.F32: {"abs", "max", "min", "where", "sqrt", "floor", "ceil", "trunc", "round", *COMPARISONS}
     | {"exp", "exp2", "exp_weight", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "pow", "checked"}
     | {"at_least", "nearest"},
-    DType.F64: {"abs", "max", "min", "where", "exp", "log", "tanh", *COMPARISONS},
+    DType.F64: {"abs", "max", "min", "where", "exp", "exp_weight", "log", "tanh", *COMPARISONS},
     DType.I32: {"abs", "max", "min", "where", *COMPARISONS},
 }
 """The operations for which vector.h has a function."""
@@ -39,6 +39,14 @@ def stride(size: Size, var: Var, lanes: int) -> Size | None:
     lane, vector = sym.loop_var("lane", lanes), sym.loop_var("vector", sym.ceildiv(var.extent, lanes))
     step = sym.coefficient_of(body.Rewriter({var: vector * lanes + lane}).size(size), lane)
     return step if isinstance(step, int) else None
+
+
+def repeats(load: Load, var: Var, lanes: int) -> int | None:
+    """How many lanes in turn read each of some adjacent floats, as the channels of a group do its mean."""
+    if load.arg.dtype is not DType.F32 or var in load.mask.vars or sym.mod(var.extent, lanes) != 0:
+        return None
+    varying = varying_part(load.offset, var)
+    return next((count for count in (2, 4, 8) if count < lanes and varying == var // count), None)
 
 
 def fits_int32(size: Size) -> bool:
@@ -122,8 +130,10 @@ def cost(item: Scalar | Store, var: Var | None, lanes: int) -> float:
         step = stride(item.offset, var, lanes)
         if step == 1 or (step == 0 and isinstance(item, Load)):
             return 1 if item.arg.dtype in NATIVE else 2
-        if step == 2 and isinstance(item, Load) and item.arg.dtype is DType.F32:
+        if step in (2, -1) and isinstance(item, Load) and item.arg.dtype is DType.F32:
             return 3
+        if step is None and isinstance(item, Load) and repeats(item, var, lanes):
+            return 1.5
         native = item.arg.dtype in (DType.F32, DType.I32) and fits_int32(varying_part(item.offset, var))
         each = 0.75 if isinstance(item, Load) else 1.5
         if not native:

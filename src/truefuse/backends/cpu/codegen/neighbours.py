@@ -44,12 +44,14 @@ def paired(kernel: Loops) -> Loops:
 
 
 def runs(kernel: Loops) -> dict[Load, tuple[int, int]]:
-    """The gathers that make pairs, in the form of `VectorWriter.runs`."""
+    """The gathers that make pairs and the other loads that make fours, in the form of `VectorWriter.runs`."""
     found: dict[Load, tuple[int, int]] = {}
     loads = dict.fromkeys(x for x in kernel.nodes if isinstance(x, Load) and x.arg.dtype is DType.F32)
-    for low in (x for x in loads if x.mask is body.TRUE and body.is_indirect(x.offset)):
-        if (high := Load(low.arg, low.offset + 1, body.TRUE)) in loads and found.keys().isdisjoint((low, high)):
-            found[low], found[high] = (2, 0), (2, 1)
+    for low in sorted((x for x in loads if x.mask is body.TRUE), key=lambda x: sym.constant_term(x.offset)):
+        count = 2 if body.is_indirect(low.offset) else 4
+        run = [Load(low.arg, low.offset + i, body.TRUE) for i in range(count)]
+        if all(x in loads and x not in found for x in run):
+            found.update((x, (count, i)) for i, x in enumerate(run))
     return found
 
 

@@ -54,9 +54,7 @@ def write_point(writer: Writer, kernel: Loops) -> None:
                 writer.fold_beside(node, Store(row.arg, row.offset, node.body))
                 kept[node.body] = row
             writer.value(node)
-    for store in kernel.stores:
-        if store not in rows:
-            writer.store(store)
+    writer.store_all([store for store in kernel.stores if store not in rows])
     if rows:
         with writer.barrier() if kept else nullcontext():
             writer.stores([store.rewritten(_Keeping(kept)) for store in rows], kernel.inner)
@@ -88,18 +86,20 @@ def _best_nest(kernel: Loops, cpu: Cpu) -> Nest:
     own: dict[Var, Var | None] = {}
     for over in rows:
         own |= dict.fromkeys(over, lanes.best_variable(items, over, cpu.lanes))
-    nests = []
+    nests, fours = [], {load for load, (count, _) in neighbours.runs(kernel).items() if count == 4}
     for along in (*reversed(kernel.outer), None):
         for last in reversed(kernel.outer):
             order = (*(var for var in kernel.outer if var is not last), last)
-            total = sum(_total_cost(item, order, along, own, cpu) for item in items)
+            total = sum(_total_cost(item, order, along, own, cpu, item in fours) for item in items)
             total += sum(_latency(over, order, along, own, cpu.lanes) for over in rows if over)
             # The scheduler's order suits the memory system in ways that this estimate does not see.
             nests.append(Nest(order, along, total * (1 if order == kernel.outer else 1.25)))
     return min(nests, key=lambda nest: nest.cost, default=Nest((), None, 0))
 
 
-def _total_cost(item: Scalar | Store, order: Vars, along: Var | None, own: dict[Var, Var | None], cpu: Cpu) -> float:
+def _total_cost(
+    item: Scalar | Store, order: Vars, along: Var | None, own: dict[Var, Var | None], cpu: Cpu, is_in_run: bool
+) -> float:
     """What one node or store costs over the whole kernel. `own` has the lanes that inner loops would choose."""
     width = cpu.lanes
     depth = max((position + 1 for position, var in enumerate(order) if var in item.vars), default=0)
@@ -112,7 +112,8 @@ def _total_cost(item: Scalar | Store, order: Vars, along: Var | None, own: dict[
         each += _PARTIAL_STORE
     if isinstance(item, Load | Store) and depth and sym.hint(item.arg.size) * item.arg.dtype.itemsize > cpu.l1_bytes:
         each += _miss_cost(item, (*order[:depth], *inner), along, cpu)
-    return repeats * each
+    is_shared = is_in_run and isinstance(item, Load) and along is not None and typical_step(item.offset, along) >= 4
+    return repeats * each / (4 if is_shared else 1)
 
 
 def _latency(over: Vars, order: Vars, along: Var | None, own: dict[Var, Var | None], width: int) -> float:
@@ -137,8 +138,11 @@ def _miss_cost(access: Load | Store, loops: Sequence[Var], along: Var | None, cp
 
 
 @contextmanager
-def shared_loops(writer: VectorWriter, nest: Nest, alone: bool) -> Iterator[Size]:
-    """Opens the outer loops. A piece is a stretch of one of them, with all of those inside it."""
+def shared_loops(writer: VectorWriter, nest: Nest, alone: bool, stores: Sequence[Store] = ()) -> Iterator[Size]:
+    """Opens the outer loops. A piece is a stretch of one of them, with all of those inside it.
+
+    If `stores` are given, they are all that the loops do.
+    """
     order, along, width = nest.order, nest.along, writer.width
     if not order:
         with writer.pieces((), alone):
@@ -161,5 +165,6 @@ def shared_loops(writer: VectorWriter, nest: Nest, alone: bool) -> Iterator[Size
                 writer.spread(var)
         start = counters[-1] * lengths[-1]
         loop = writer.vector_loop if cut is along else writer.loop
-        with loop(cut, start, sym.minimum(start + lengths[-1], cut.extent)), writer.nest(order[split + 1 :], along):
+        stop = sym.minimum(start + lengths[-1], cut.extent)
+        with loop(cut, start, stop), writer.nest(order[split + 1 :], along, stores):
             yield extent(counters)

@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Iterator
 
 from truefuse.backends.cpu.codegen.lanes import operations
-from truefuse.ir import Var, sym
+from truefuse.ir import Size, Var, sym
 from truefuse.schedule import body
 from truefuse.schedule.body import Apply, NonNegative, Rewriter
 from truefuse.schedule.kernel import Loops, extent, merged
 from truefuse.schedule.loops import normalized, with_loops
 
-_MOST_REGIONS = 8
+_MOST_REGIONS, _MOST_STRETCHES = 8, 4
 _MOST_COPIES = 4
 _MOST_UNROLLED_NODES = 600
 
@@ -26,6 +26,21 @@ def regions(kernel: Loops, most: int = _MOST_REGIONS) -> list[Loops]:
             first = regions(halves[0], most - 1)
             return [normalized(region) for region in (*first, *regions(halves[1], most - len(first)))]
     return [kernel]
+
+
+def stretches(kernel: Loops, most: int = _MOST_STRETCHES) -> list[Loops]:
+    """Cuts the last loop where an index turns round, stops or wraps, as at the edges of a padded row."""
+    var = kernel.outer[-1]
+    offsets = (node.offset for node in kernel.nodes if isinstance(node, body.Load))
+    turns = [x for offset in offsets for x in sym.atoms(offset) if isinstance(x, sym.Min | sym.Max | sym.Mod)]
+    signs = [x.a - x.b for x in turns] + [x.a for x in turns if isinstance(x, sym.Mod)]
+    cut = next(filter(None, (_sign_change(at, var) or _sign_change(-at - 1, var) for at in signs)), 0)
+    if not cut or most == 1:
+        return [kernel]
+    halves = [_narrowed(kernel, var, 0, cut), _narrowed(kernel, var, cut, sym.hint(var.extent))]
+    return [
+        x for half in halves for x in (stretches(half, most - 1) if len(half.outer) == len(kernel.outer) else [half])
+    ]
 
 
 def variants(kernel: Loops, width: int) -> Iterator[Loops]:
@@ -53,11 +68,18 @@ def _cuts(kernel: Loops) -> Iterator[tuple[Var, int]]:
     conditions = (node.args[0] for node in kernel.nodes if isinstance(node, Apply) and node.fn == "where")
     for condition in dict.fromkeys(x for x in conditions if isinstance(x, NonNegative)):
         for var in kernel.outer:
-            step = sym.coefficient_of(condition.at, var)
-            if isinstance(step, int) and step > 0 and isinstance(var.extent, int):
-                least, most = sym.bounds(condition.at - step * var)
-                if most - least < step and 0 < (cut := -(int(least) // step)) < var.extent:
-                    yield var, cut
+            if cut := _sign_change(condition.at, var):
+                yield var, cut
+
+
+def _sign_change(at: Size, var: Var) -> int | None:
+    """The value of `var` from which on `at` is no longer negative, whatever the other variables are."""
+    step = sym.coefficient_of(at, var)
+    if isinstance(step, int) and step > 0 and isinstance(var.extent, int):
+        least, most = sym.bounds(at - step * var)
+        if most - least < step and 0 < (cut := -(int(least) // step)) < var.extent:
+            return cut
+    return None
 
 
 def _narrowed(kernel: Loops, var: Var, start: int, stop: int) -> Loops:

@@ -18,6 +18,8 @@ from truefuse.schedule.body import Apply, Checked, Const, Fold, Index, Indirect,
 from truefuse.schedule.kernel import Kernel, Store
 
 F32, I32, I64, BOOL = DType.F32, DType.I32, DType.I64, DType.BOOL
+_LOADS = {1: "vload", 2: "vload_even", -1: "vload_back"}
+"""By the step from lane to lane."""
 _AHEAD_BYTES = 2048
 _ADDITION_LATENCY, _MANY_TERMS = 6, 16
 """The first is in operations that a core can do meanwhile."""
@@ -54,19 +56,50 @@ class VectorWriter(Writer):
             self.blocks[-1].live = self.define("vboolean", f"vfirst({self.index(var.extent - var)})", "live")
 
     @contextmanager
-    def nest(self, variables: Sequence[Var], along: Var | None) -> Iterator[None]:
+    def _overlapping_loop(self, var: Var) -> Iterator[None]:
+        """The last vector ends where `var` does, and so needs no mask. Some points are visited twice."""
+        with self.loop(var, step=self.width):
+            self.bind(var, self.define("i64", f"imin({self.index(var)}, {self.index(var.extent - self.width)})"))
+            self.blocks[-1].along = var
+            yield
+
+    @contextmanager
+    def nest(self, variables: Sequence[Var], along: Var | None, stores: Sequence[Store] = ()) -> Iterator[None]:
+        """If `stores` are given, they are all that the loops do."""
         with ExitStack() as stack:
             for var in variables:
-                stack.enter_context(self.vector_loop(var) if var is along else self.loop(var))
+                if var is along and stores and _may_overlap(stores, var, self.width):
+                    stack.enter_context(self._overlapping_loop(var))
+                else:
+                    stack.enter_context(self.vector_loop(var) if var is along else self.loop(var))
             yield
 
     def stores(self, stores: Sequence[Store], variables: Sequence[Var]) -> None:
         """Writes the stores at every point of `variables`, along the lanes if that pays and none are in use."""
         free = not any(self._lanes_of(store.vars) for store in stores)
         along = lanes.best_variable(nodes_and_stores(stores), variables, self.width) if free else None
-        with self.nest(variables, along):
-            for store in stores:
+        with self.nest(variables, along, stores):
+            self.store_all(stores)
+
+    def store_all(self, stores: Sequence[Store]) -> None:
+        """Two that interleave, as the parts of complex numbers do, are made together."""
+        places = {(x.arg, x.offset, x.mask): x for x in stores if x.arg.dtype is F32 and x.combine == "set"}
+        pairs: dict[Store, Store | None] = {}
+        for low in places.values() if len(places) == len(stores) else ():
+            high, block = places.get((low.arg, low.offset + 1, low.mask)), self._lanes_of(low.vars)
+            if high is None or block is None or block.along is None or low in pairs or high in pairs:
+                continue
+            if low.mask is body.TRUE and lanes.stride(low.offset, block.along, self.width) == 2:
+                pairs[low], pairs[high] = high, None
+        for store in stores:
+            if store not in pairs:
                 self.store(store)
+            elif high := pairs[store]:
+                live = (block := self._lanes_of(store.vars)) and block.live
+                values = f"{self.vector(store.value)}, {self.vector(high.value)}"
+                self.line(
+                    f"vstore_pairs({self.address(store.arg, store.offset)}, {values}, {live or 'vsplat_boolean(1)'});"
+                )
 
     def _lanes_of(self, variables: frozenset[Var]) -> CBlock | None:
         """The block along whose lanes something with these variables varies."""
@@ -170,10 +203,12 @@ class VectorWriter(Writer):
             return text
         dtype, (shared, each) = load.arg.dtype, self._masks(load.mask, block)
         kind, step = stored_as(dtype), lanes.stride(load.offset, block.along, self.width)
-        if step == 1 or (step == 2 and kind is F32):
-            address, name = self.address(load.arg, load.offset), "vload" if step == 1 else "vload_even"
+        if isinstance(step, int) and (step == 1 or (step in _LOADS and kind is F32)):
+            address, name = self.address(load.arg, load.offset), _LOADS[step]
             self._fetch_ahead(load, step, shared)
             text = f"{name}_where_{kind}({address}, {each})" if each else f"{name}_{kind}({address})"
+        elif step is None and (count := lanes.repeats(load, block.along, self.width)):
+            text = f"vload_repeated({self.address(load.arg, load.offset)}, {count})"
         elif step == 0 and not each:
             text = f"vsplat_{kind}(*({kind} *)({self.address(load.arg, load.offset)}))"
         else:
@@ -189,9 +224,16 @@ class VectorWriter(Writer):
 
     def _one_of_run(self, load: Load, along: Var, live: str) -> str | None:
         (count, which), varying = self.runs[load], lanes.varying_part(load.offset, along)
+        start, known = load.offset - which, self.blocks[-1].known
+        step = lanes.stride(load.offset, along, self.width)
+        if isinstance(step, int) and count <= step < 2**24:
+            if not (name := self.recall((load.arg, start), load.vars)):
+                at = f"vwhere_i32({live}, LANE_IDS * {step}, vsplat_i32(0))" if live else f"LANE_IDS * {step}"
+                call = f"vgather_{count}({self.address(load.arg, start)}, &(places){{{at}}})"
+                name = known[load.arg, start] = self.define("vfour", call)
+            return f"{name}.at[{which}]"
         if not body.is_indirect(varying) or not lanes.fits_int32(varying) or sym.bounds(varying)[0] < 0:
             return None
-        start, known = load.offset - which, self.blocks[-1].known
         if not (name := self.recall((load.arg, start), load.vars)):
             if not (places := self.recall((varying, "places"), load.vars)):
                 at, places = self._indices(varying, along, I32), known.setdefault((varying, "places"), self.fresh("at"))
@@ -288,7 +330,7 @@ class VectorWriter(Writer):
         terms = math.prod(sym.bounds(var.extent)[1] / (self.width if var is along else 1) for var in over)
         long = [fold.dtype is F32 and fold.combine == "add" and terms > SHORT_SUM for fold in folds]
         totals = [self._start(fold, is_long) for fold, is_long in zip(folds, long)]
-        has_turns = _waits_for_additions(folds, beside, along, self.width)
+        has_turns = _waits_for_additions(folds, beside, outer.along if outer else along, self.width)
         turns = self.define("vturns", "{0}", "others") if has_turns and not long[0] else ""
         with self.nest(over, along):
             live = "" if along is None else next(x.live for x in reversed(self.blocks) if x.along is along)
@@ -337,6 +379,17 @@ class VectorWriter(Writer):
         combined = syntax.operation(fold.combine, fold.dtype, [result, f"{total}[lane]"], fold.dtype)
         self.line(f"EACH_LANE {result} = {combined};")
         return result
+
+
+def _may_overlap(stores: Sequence[Store], var: Var, width: int) -> bool:
+    """Whether `var` ends in part of a vector, and the stores could be made again by one that starts anywhere."""
+    if sym.mod(var.extent, width) == 0 or not sym.always_le(width, var.extent):
+        return False
+    nodes = [x for x in nodes_and_stores(stores) if not isinstance(x, Store)]
+    read = {x.arg for x in nodes if isinstance(x, Load)}
+    sizes = [*(size for x in nodes for size in x.sizes), *(store.offset for store in stores)]
+    is_even = all(lanes.stride(size, var, width) == sym.coefficient_of(size, var) for size in sizes)
+    return is_even and all(store.combine == "set" and store.arg not in read for store in stores)
 
 
 def _waits_for_additions(folds: Sequence[Fold], beside: Sequence[Store], along: Var | None, width: int) -> bool:

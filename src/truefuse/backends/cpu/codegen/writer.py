@@ -296,8 +296,11 @@ class Writer:
     def stores(self, stores: Sequence[Store], variables: Sequence[Var]) -> None:
         """Writes the stores at every point of `variables`."""
         with self.loops(variables):
-            for store in stores:
-                self.store(store)
+            self.store_all(stores)
+
+    def store_all(self, stores: Sequence[Store]) -> None:
+        for store in stores:
+            self.store(store)
 
     def store(self, store: Store) -> None:
         if store.mask is body.FALSE:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+
 from truefuse import ops
 from truefuse.backends.cpu.templates.depthwise import fits_lanes
-from truefuse.ir import DType, Node, Op, Value, primitives, sym
+from truefuse.ir import DType, Graph, Node, Op, Size, Value, primitives, sym
 from truefuse.ir.graph import emit
 from truefuse.passes.grouped_conv import join_groups
 from truefuse.passes.rewrite import Facts, rule
+from truefuse.schedule.scheduler import layout_of
 
-_THIN = 8
+_THIN, _MOST_TAPS = 8, 9
 _LEAST_OUTPUTS = 1 << 14
 
 
@@ -41,6 +47,31 @@ def filter_planes_apart(node: Node, facts: Facts) -> Value | None:
         return primitives.reconvolve(node, plane, own, groups=1, holes=lambda o, *rest: holes(first + o, *rest))
 
     return primitives.concat([filtered(group) for group in range(groups)], 1)
+
+
+def filter_along_rows(graph: Graph, lanes: int, node: Node, facts: Facts) -> Value | None:
+    """A small depthwise filter takes less time than transposing a channels-first input would."""
+    (x, weight), taps = node.inputs, node.inputs[1].shape[2:]
+    if x.node.op is not Op.INPUT or weight.shape[:2] != (x.shape[1], 1) or node["groups"] != x.shape[1]:
+        return None
+    is_planar = layout_of(graph, x.node["name"], x)[-1] == x.ndim - 1 and sym.hint(node.output.shape[-1]) >= 4 * lanes
+    if not is_planar or node["stride"][-1] > 1 or sym.bounds(sym.product(taps))[1] > _MOST_TAPS:
+        return None
+    if node.output.dtype is not x.dtype.wide or "holes" in node.attrs or sym.hint(node.output.size) < _LEAST_OUTPUTS:
+        return None
+    # A later convolution would want its channels last in any case.
+    if any(other.op is Op.CONV and other.inputs[0].node.op is not Op.INPUT for other in graph.nodes):
+        return None
+
+    def term(tap: Sequence[int]) -> Value:
+        def pixel(n: Size, c: Size, *out: Size) -> list[Size]:
+            axes = zip(out, tap, node["stride"], node["dilation"], node["padding"])
+            return [n, c, *(i * stride + t * dilation - before for i, t, stride, dilation, (before, _) in axes)]
+
+        factors = ops.view(weight, weight.shape[:1], lambda c: (c, 0, *tap))
+        return ops.widen(ops.view(x, node.output.shape, pixel, 0)) * ops.per_channel(ops.widen(factors), x.ndim)
+
+    return functools.reduce(operator.add, map(term, itertools.product(*(range(sym.hint(n)) for n in taps))))
 
 
 @rule(Op.CONV)

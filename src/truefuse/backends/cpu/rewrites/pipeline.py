@@ -21,6 +21,7 @@ def prepare(graph: Graph, cpu: Cpu) -> Graph:
         Rule(Op.CONV, functools.partial(convolution.merge_narrow_groups, cpu.lanes)),
         attention.bound_cached_keys,
         convolution.pad_thin_image,
+        Rule(Op.CONV, functools.partial(convolution.filter_along_rows, graph, cpu.lanes)),
         convolution.filter_planes_apart,
     )
     return rewrite(fold_upsampling(graph), rules)

@@ -26,8 +26,11 @@ from truefuse.schedule.kernel import Loops, Store, Vars, extent, typical_step
 _ROWS = 8
 """At a time. Each is a stream for the prefetcher, and they may all fall in one set of the cache."""
 
-NARROWEST, _WIDEST = 256, 1024
-_FEWEST_ROWS = 32
+_STRETCH = 256
+"""Rows between visits to the float64 totals."""
+
+NARROWEST, _WIDEST = 256, 2048
+_FEWEST_ROWS, _FEWEST_COLUMNS = 32, 64
 MOST_SHARING = 8
 """So many reductions of the same tensor share one pass over it."""
 
@@ -68,10 +71,14 @@ def _large_loads(kernel: Loops, cpu: Cpu) -> Iterator[tuple[Fold, Load]]:
 def _suits(kernel: Loops, cpu: Cpu, along: Var) -> bool:
     """Whether the folds, with `along` on the lanes, all step through rows that lie far apart."""
     folds = [node for node in kernel.nodes if isinstance(node, Fold)]
-    if not folds or sym.hint(along.extent) < NARROWEST or not all(_is_column(fold, kernel, along) for fold in folds):
+    if (
+        not folds
+        or sym.hint(along.extent) < _FEWEST_COLUMNS
+        or not all(_is_column(fold, kernel, along) for fold in folds)
+    ):
         return False
     return any(
-        typical_step(load.offset, along) == 1 and typical_step(load.offset, fold.over[-1]) >= NARROWEST
+        typical_step(load.offset, along) == 1 and typical_step(load.offset, fold.over[-1]) >= _FEWEST_COLUMNS
         for fold, load in _large_loads(kernel, cpu)
     )
 
@@ -91,7 +98,7 @@ def _write(kernel: Loops, cpu: Cpu, along: Var) -> CFunction:
         left, width = microkernel.span(writer, "first_column", strip, length, along.extent)
         columns = (along, left, left + width)
         while ready := _ready(kernel, totals):
-            sums = [Load(writer.reserve("totals", _kept_as(x), length), along - left, body.TRUE) for x in ready]
+            sums = [Load(writer.reserve("totals", _kept_as(x), length + 16), along - left, body.TRUE) for x in ready]
             _accumulate(writer, kernel, [(x, _Replacing(totals)(x.body), y) for x, y in zip(ready, sums)], columns)
             totals.update((fold, apply("cast", total, dtype=fold.dtype)) for fold, total in zip(ready, sums))
         stores = [store.rewritten(_Replacing(totals)) for store in kernel.stores]
@@ -112,29 +119,54 @@ def _ready(kernel: Loops, known: dict[Scalar, Scalar]) -> list[Fold]:
 def _accumulate(
     writer: VectorWriter, kernel: Loops, folds: Sequence[tuple[Fold, Scalar, Load]], columns: tuple[Var, Size, Size]
 ) -> None:
-    """Combines the terms of each fold into its totals."""
+    """Combines the terms of each fold into its totals, by way of recent ones that are no wider than the terms."""
     *leading, last = folds[0][0].over
+    totals = [(fold, total) for fold, _, total in folds]
+    recents = [(x, Load(writer.reserve("recent", x.dtype, y.arg.size), y.offset, body.TRUE)) for x, y in totals]
+    _clear(writer, totals, columns)
+    stretch, block = (
+        sym.loop_var("stretch", sym.ceildiv(last.extent, _STRETCH)),
+        sym.loop_var("block", _STRETCH // _ROWS),
+    )
+    with writer.loops((*leading, stretch)), writer.barrier():
+        _clear(writer, recents, columns)
+        stop = sym.minimum(block.extent, sym.ceildiv(last.extent - stretch * _STRETCH, _ROWS))
+        with writer.loop(block, 0, stop), writer.barrier():
+            first = writer.variable("first_row", writer.index(stretch * _STRETCH + block * _ROWS), last.extent)
+            count: Size = _ROWS
+            if sym.mod(last.extent, _ROWS) != 0:
+                count = sym.symbol("rows in block", 1, _ROWS, _ROWS)
+                writer.bind(count, writer.named(sym.minimum(_ROWS, last.extent - first)))
+            row = sym.loop_var("row", count)
+            parts = [Fold(fold.combine, (row,), body.substitute(term, {last: first + row})) for fold, term, _ in folds]
+            _combine(writer, kernel, recents, parts, columns)
+        _combine(writer, kernel, totals, [recent for _, recent in recents], columns)
+
+
+def _clear(writer: VectorWriter, totals: Sequence[tuple[Fold, Load]], columns: tuple[Var, Size, Size]) -> None:
     with writer.barrier(), writer.vector_loop(*columns):
-        for fold, _, total in folds:
+        for fold, total in totals:
             identity = body.const(scalar.identity(fold.combine, fold.dtype), total.dtype)
             writer.store(Store(total.arg, total.offset, identity))
-    with writer.loops((*leading, block := sym.loop_var("block", sym.ceildiv(last.extent, _ROWS)))), writer.barrier():
-        first, count = microkernel.span(writer, "first_row", block, _ROWS, last.extent)
-        if not isinstance(count, int):
-            writer.bind(rows := sym.symbol("rows in block", 1, _ROWS, _ROWS), writer.named(count))
-            count = rows
-        row = sym.loop_var("row", count)
-        partial = [Fold(fold.combine, (row,), body.substitute(term, {last: first + row})) for fold, term, _ in folds]
-        stores = tuple(
-            Store(total.arg, total.offset, apply("cast", part, dtype=total.dtype), combine=part.combine)
-            for part, (*_, total) in zip(partial, folds)
-        )
-        writer.expect(Loops(args=kernel.args, stores=stores, outer=()))
-        with writer.vector_loop(*columns):
-            for part in partial:
-                writer.value(part)
-            for store in stores:
-                writer.store(store)
+
+
+def _combine(
+    writer: VectorWriter,
+    kernel: Loops,
+    totals: Sequence[tuple[Fold, Load]],
+    parts: Sequence[Scalar],
+    columns: tuple[Var, Size, Size],
+) -> None:
+    stores = tuple(
+        Store(total.arg, total.offset, apply("cast", part, dtype=total.dtype), combine=fold.combine)
+        for part, (fold, total) in zip(parts, totals)
+    )
+    writer.expect(Loops(args=kernel.args, stores=stores, outer=()))
+    with writer.barrier(), writer.vector_loop(*columns):
+        for part in parts:
+            writer.value(part)
+        for store in stores:
+            writer.store(store)
 
 
 def _kept_as(fold: Fold) -> DType:

@@ -11,7 +11,7 @@ from truefuse.backends.cpu.target import Cpu
 from truefuse.backends.cpu.templates.attention import RowAttention, ScalarAttention, TiledAttention
 from truefuse.backends.cpu.templates.columns import ColumnReduction
 from truefuse.backends.cpu.templates.depthwise import Depthwise
-from truefuse.backends.cpu.templates.loops import ScalarLoops, SerialScatter, VectorLoops
+from truefuse.backends.cpu.templates.loops import CutRows, ScalarLoops, SerialScatter, VectorLoops
 from truefuse.backends.cpu.templates.matmul import PackedMatmul
 from truefuse.backends.cpu.templates.sampling import Sampling
 from truefuse.backends.cpu.templates.scan import RowScan
@@ -32,6 +32,7 @@ TEMPLATES: list[type[Template[Any, Cpu, CFunction]]] = [
     Transposing,
     Sampling,
     ColumnReduction,
+    CutRows,
     VectorLoops,
     RowScan,
     RowSort,
