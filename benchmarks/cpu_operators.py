@@ -44,6 +44,8 @@ OPERATORS = {
     "rfft_512": lambda: (lambda x: torch.view_as_real(torch.fft.rfft(x)), randn(512, 512)),
     "rfft_400": lambda: (lambda x: torch.view_as_real(torch.fft.rfft(x)), randn(512, 400)),
     "rfft_4096": lambda: (lambda x: torch.view_as_real(torch.fft.rfft(x)), randn(64, 4096)),
+    "irfft_512": lambda: (lambda x: torch.fft.irfft(torch.view_as_complex(x)), randn(512, 257, 2)),
+    "fft_512_by_768": lambda: (lambda x: torch.fft.fft2(x).real, randn(2, 512, 768)),
     "attention_float64": lambda: (F.scaled_dot_product_attention, *(doubles(1, 4, 256, 64) for _ in "qkv")),
     "exp_float64": lambda: (torch.exp, doubles(512, 512)),
     "log_float64": lambda: (torch.log, doubles(512, 512).abs()),

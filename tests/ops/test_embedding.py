@@ -40,6 +40,22 @@ def test_an_index_out_of_range_is_an_error(index):
         lookup(table, torch.full_like(ids, index))
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_many_bags_from_a_large_table(device, mode):
+    ids = draw(700, low=0, high=9000).long()
+    offsets = torch.cat([torch.tensor([0, 0]), draw(60, low=0, high=700).long().sort()[0], torch.tensor([700, 700])])
+    assert_matches_eager(lambda *x: F.embedding_bag(*x, mode=mode), (ids, draw(9000, 45), offsets), device)
+
+
+def test_a_gather_checks_its_indices_as_it_reads_them(device):
+    x, ids = draw(40, 50).to(device), draw(40, 70, low=0, high=50).long().to(device)
+    gather = assert_matches_eager(lambda x, ids: x.gather(1, ids), (x, ids), device)
+    for wrong in (-1, 50):
+        ids[39, 69] = wrong
+        with pytest.raises(InputError, match="out of range"):
+            gather(x, ids).cpu()
+
+
 def test_compiled(device):
     def program(table, ids, offsets):
         weighted = F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=ids * 0.5)

@@ -72,7 +72,9 @@ def _in_two_stages(node: Node, chunks: int, is_channels_last: bool) -> Value:
     if by_channel := is_channels_last and 1 < sym.hint(whole) < _NARROW_GROUP:
         chunks = min(chunks, sym.hint(length) // _SHORTEST_CHUNK)
     if isinstance(length, int):
-        chunks = next((n for n in range(chunks, chunks // 2, -1) if length % n == 0), chunks)
+        # Chunks of one size need no mask, and those of whole vectors none at their ends either.
+        even = (n for multiple in (16, 1) for n in range(chunks, chunks // 2, -1) if length % (multiple * n) == 0)
+        chunks = next(even, chunks)
     size, first = sym.ceildiv(length, chunks), len(rows)
     shape, within, across = (*rows, whole, chunks, size), [first, first + 2], [first + 1]
     if by_channel:

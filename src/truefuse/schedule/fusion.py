@@ -150,13 +150,18 @@ class _Fuser:
         earlier, done = self.extensions.get(node.output, (node.output, 0))
         if done:
             self.writers[node.output] += self.writers[earlier]
+
+        def write(position: int, group: Group, at: Shape, result: Scalar) -> None:
+            shifted = (*at[:axis], at[axis] + starts[position], *at[axis + 1 :])
+            self._write(group, node, Write(value, shifted, result))
+
         for position, part in list(enumerate(node.inputs))[done:]:
-            if placed := self._in_place(part) or self._own_kernel_for(part, shared):
-                group, at, result = placed
-                shifted = (*at[:axis], at[axis] + starts[position], *at[axis + 1 :])
-                self._write(group, node, Write(value, shifted, result))
+            if placed := self._in_place(part) or (self._is_costly(part) and self._own_kernel_for(part, shared)):
+                write(position, *placed)
             else:
                 left.append(position)
+        while left and all(node.inputs[position].shape in shared for position in left):
+            write(position := left.pop(0), *self._own_kernel_for(node.inputs[position], shared))
         for first in range(0, len(left), MOST_INLINED_PARTS):
             parts = left[first : first + MOST_INLINED_PARTS]
             begin, end = starts[parts[0]], starts[parts[-1] + 1]
@@ -188,16 +193,14 @@ class _Fuser:
             return None
         return self._join(part, lambda group, at: group.lowering.read(part, at))
 
-    def _own_kernel_for(
-        self, part: Value, shared: dict[Shape, tuple[Group, Shape]]
-    ) -> tuple[Group, Shape, Scalar] | None:
-        """The copying kernel works out each of its parts at every position, so expensive ones get their own.
+    def _is_costly(self, part: Value) -> bool:
+        """The copying kernel works out each of its parts at every position, so expensive ones get their own."""
+        group, at = loops_group(part.shape, self.stored)
+        return operations(body.walk(group.lowering.read(part, at))) > _MOST_COPIED_WORK
 
-        Those of one shape share it while it has room.
-        """
+    def _own_kernel_for(self, part: Value, shared: dict[Shape, tuple[Group, Shape]]) -> tuple[Group, Shape, Scalar]:
+        """Parts of one shape share it while it has room."""
         fresh, origin = loops_group(part.shape, self.stored)
-        if operations(body.walk(fresh.lowering.read(part, origin))) <= _MOST_COPIED_WORK:
-            return None
         group, at = shared.get(part.shape, (fresh, origin))
         if group is not fresh and not self._fits(group, group.lowering.read(part, at)):
             group, at = fresh, origin
@@ -247,6 +250,10 @@ class _Fuser:
                     for group, at in self._candidates(operand, done).items():
                         if group not in done[value]:
                             done[value][group] = result_index(value.node, at)
+            elif value.node.op is Op.GATHER and is_inlined and value not in self.writers:
+                # The kernel that checks its indices passes over them anyway.
+                for index in value.node.inputs[1:]:
+                    done[value].update(x for x in self._candidates(index, done).items() if _only_checks(x[0]))
             elif value in self.roots.gate_views and value not in self.writers:
                 for group, at in self._candidates(value.node.inputs[0], done).items():
                     done[value].update((group, within) for within in _within_gate(value, group, at))
@@ -278,6 +285,7 @@ class _Fuser:
             return False
         held = {member for _, member in group.lowering.members.values()}
         held |= {body.substitute(member, gate) for member in held for gate in group.lowering.gates}
+        held = held or {x for x in seen if isinstance(x, body.Apply)}
         is_sibling = result not in held and all(held.isdisjoint(x.children) for x in fresh)
         # A mere sibling is no reason to hold up a kernel that others wait for, or to take the room of what follows.
         if is_sibling and (group.feeds or len(seen) > _MOST_SIBLING_WORK):
@@ -328,6 +336,10 @@ class _Fuser:
                     heapq.heappush(ready, number[later])
         assert len(order) == len(self.groups), "fusion made a cycle"
         return order
+
+
+def _only_checks(group: Group) -> bool:
+    return not group.lowering.members and all(write.target is None for write in group.writes)
 
 
 def _is_lone_scalar(output: Value, given: Container[Value], roots: Roots) -> bool:

@@ -200,6 +200,9 @@ def _reading(node: Node, position: int, is_root: bool) -> tuple[Hashable, float,
     if node.op in VIEWS:
         step = (operand.shape, node.attrs.get("at"), node.attrs.get("perm"))
         return step, 1, ratio if node.op is Op.VIEW and is_broadcast(node) else 1
+    if node.op is Op.CONCAT and len(node.inputs) > MOST_INLINED_PARTS:
+        # Parts of one shape share a kernel, and so their work.
+        return (node, operand.shape), ratio, ratio
     if node.op is Op.GATHER or (node.op is Op.CONCAT and not is_root):
         return (node, position), 1, 1
     return (node, position), ratio, ratio

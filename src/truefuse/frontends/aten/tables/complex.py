@@ -227,14 +227,13 @@ def matmul(a: Complex, b: Complex) -> Complex:
 
 
 def _transform(x: Complex | Value, axis: int, count: Size | None, inverse: bool) -> Complex:
-    """In float64, which a GPU never rounds to TF32: eager's FFT keeps every digit whatever that setting is."""
+    """Eager's FFT keeps every digit, whether or not products may be rounded to TF32."""
     parts = [
-        ops.cast(ops.moveaxis(part, axis, -1), DType.F64)
-        for part in leaves([x.real, x.imag] if isinstance(x, Complex) else x)
+        ops.widen(ops.moveaxis(part, axis, -1)) for part in leaves([x.real, x.imag] if isinstance(x, Complex) else x)
     ]
     length = parts[0].shape[-1]
     result = ops.dft(
-        parts[0], parts[1] if len(parts) > 1 else None, length, length if count is None else count, inverse
+        parts[0], parts[1] if len(parts) > 1 else None, length, length if count is None else count, inverse, exact=True
     )
     return Complex(*(ops.moveaxis(part, -1, axis) for part in result))
 
@@ -264,12 +263,11 @@ def inverse_real_fft(x: Complex, axes: Sequence[int], mode: int, length: Size, *
         x = _transform(x, axis, None, True)
     # Each bin between the two ends stands for its mirror image too.
     bins = ops.arange(sym.minimum(x.real.shape[last], length // 2 + 1))
-    weight = ops.cast((bins > 0) & (2 * bins < length), DType.F64) + 1
+    weight = ops.cast((bins > 0) & (2 * bins < length), x.real.dtype.wide) + 1
     real, imag = (
-        ops.cast(ops.narrow(ops.moveaxis(part, last, -1), -1, 0, bins.size), DType.F64) * weight
-        for part in (x.real, x.imag)
+        ops.widen(ops.narrow(ops.moveaxis(part, last, -1), -1, 0, bins.size)) * weight for part in (x.real, x.imag)
     )
     # The two ends are real, whatever their imaginary parts hold.
     imag = ops.where(weight > 1, imag, 0.0)
-    signal = ops.moveaxis(ops.dft(real, imag, length, length, True)[0], -1, last)
+    signal = ops.moveaxis(ops.dft(real, imag, length, length, True, exact=True)[0], -1, last)
     return _normalised(signal, [signal.shape[axis] for axis in axes], mode, call.dtype())

@@ -6,7 +6,7 @@ from typing import Any
 
 from truefuse import ops
 from truefuse.errors import UnsupportedError
-from truefuse.frontends.aten.registry import converts
+from truefuse.frontends.aten.registry import TracedCall, converts
 from truefuse.ir import DType, Op, Size, Value, Var, primitives, sym
 
 _BAG_MODES = {0: "sum", 1: "mean", 2: "max"}
@@ -29,11 +29,11 @@ def embedding_renorm(weight: Value, indices: Value, limit: float, order: float) 
 
 
 @converts("embedding_bag.padding_idx")
-def embedding_bag_with_padding(weight: Value, *arguments: Any) -> list[Value | None]:
+def embedding_bag_with_padding(weight: Value, *arguments: Any, call: TracedCall) -> list[Value | None]:
     """Only here does a negative padding index count from the end. To the private operators it means none."""
     *others, padding = arguments
     settings: list[Any] = [*others, padding if padding is None or padding >= 0 else weight.shape[0] + padding]
-    return embedding_bag(weight, *settings)
+    return embedding_bag(weight, *settings, call=call)
 
 
 @converts("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
@@ -47,6 +47,8 @@ def embedding_bag(
     sample_weights: Value | None,
     includes_end: bool,
     padding_index: Size | None = None,
+    *,
+    call: TracedCall,
 ) -> list[Value | None]:
     if mode not in _BAG_MODES or indices.ndim != 1:
         raise UnsupportedError(f"bags need a vector of indices and a known mode, not {indices} and mode {mode}")
@@ -63,7 +65,7 @@ def embedding_bag(
     most = ops.iota(starts.shape, lambda i: sym.minimum(i, 1) * indices.size)
     ops.check(is_in_order & (starts <= most), "the offsets of bags must rise from 0, and stay inside the indices")
     # A row whose bag is out of range is dropped by the scatter.
-    bags = ops.searchsorted(starts, ops.arange(indices.size), right=True) - 1
+    bags = _bags_begun(starts, indices.size, call.on_cuda) - 1
     if padding_index is not None:
         bags = ops.where(ops.equal(indices, padding_index), -1, bags)
     shape = (count, weight.shape[1])
@@ -80,6 +82,13 @@ def embedding_bag(
     if _BAG_MODES[mode] == "mean":
         pooled = pooled / ops.maximum(counts, 1)
     return [ops.cast(pooled, weight.dtype), None, None, None]
+
+
+def _bags_begun(starts: Value, rows: Size, on_cuda: bool) -> Value:
+    """How many bags start at or before each row. A search takes no kernels of its own, but counting is less work."""
+    if on_cuda:
+        return ops.searchsorted(starts, ops.arange(rows), right=True)
+    return ops.cumsum(ops.scatter(ops.zeros((rows,), DType.I64), [starts], ops.full((), 1, DType.I64), "add"), 0)
 
 
 def _common_length(offsets: Value) -> Size | None:
