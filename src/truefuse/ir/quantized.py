@@ -52,6 +52,10 @@ def is_rounded(value: Value) -> bool:
     return is_level and source.is_float and not source.is_float8
 
 
+def is_widening(node: Node) -> bool:
+    return node.attrs.get("fn") == "cast" and node.output.dtype.itemsize > node.inputs[0].dtype.itemsize
+
+
 def is_dequantized(value: Value) -> bool:
     return level_type(value) is not None
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from truefuse import ops
 from truefuse.ir import Op, Shape, Size, Value, primitives, sym
 from truefuse.ir.graph import emit
-from truefuse.ir.quantized import unpacking
+from truefuse.ir.quantized import is_widening, unpacking
 from truefuse.ops.shape import replaced
-from truefuse.schedule.constants import is_widening
 
 Recipe = Callable[[Callable[[Value], Value]], Value]
 """Makes the joined tensor, given what each old value has become."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from truefuse.ir import DType, Graph, Node, Op, Value, sym
 from truefuse.ir.graph import HOST_OPS, VIEW_OPS
-from truefuse.ir.quantized import is_dequantized, unpacking
+from truefuse.ir.quantized import is_dequantized, is_widening, unpacking
 from truefuse.ir.scalar import SCALAR_OPS, TRANSCENDENTAL
 from truefuse.ir.validator import node_symbols
 
@@ -103,10 +103,6 @@ def _grown_cheaply(graph: Graph, known: set[Value]) -> set[Value]:
 
 def _bytes(value: Value) -> int:
     return sym.hint(value.size) * value.dtype.itemsize
-
-
-def is_widening(node: Node) -> bool:
-    return node.attrs.get("fn") == "cast" and node.output.dtype.itemsize > node.inputs[0].dtype.itemsize
 
 
 def is_broadcast(node: Node) -> bool:

@@ -11,8 +11,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from truefuse.ir import Node, Op, Value, sym
+from truefuse.ir.quantized import is_widening
 from truefuse.ir.scalar import SCALAR_OPS, TRANSCENDENTAL
-from truefuse.schedule.constants import is_broadcast, is_widening, unpacked_values
+from truefuse.schedule.constants import is_broadcast, unpacked_values
 from truefuse.schedule.gates import Gates
 
 VIEWS = (Op.RESHAPE, Op.TRANSPOSE, Op.VIEW)

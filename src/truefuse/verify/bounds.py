@@ -19,7 +19,7 @@ from truefuse.ir import DType, Graph, Node, Op, Value, Var, scalar
 from truefuse.ir.control import bind_symbols
 from truefuse.ir.graph import MOVEMENT_OPS
 from truefuse.ir.interpreter import Interpreter
-from truefuse.schedule.constants import is_widening
+from truefuse.ir.quantized import is_widening
 from truefuse.verify.provenance import Provenances, cone
 from truefuse.weights import Parameters
 
