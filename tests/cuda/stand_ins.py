@@ -130,6 +130,7 @@ class Cell:
         return View(self, lambda x: x[: np.prod(shape)].reshape(shape))
 
     def _reinterpret(self, dtype, shape, layout):
+        assert shape[-1] * dtype.primitive_bitwidth <= 8 * 128, "longer rows lie in pieces, which a view would miss"
         return self.reshape(shape)
 
     def signal(self, arrivals=0, size=0):

@@ -94,6 +94,7 @@ CASES = [
     (convolution, warp_specialised(64, 64, 64, stages=4)),
     (linear, warp_specialised(128, 128, 64, stages=3, persistent=1, consumers=2, runs=8)),
     (linear, warp_specialised(256, 128, 64, warps=8, stages=3)),
+    (linear, warp_specialised(128, 128, 256, stages=2, runs=8)),
     (block, warp_specialised(128, 128, 64, stages=3, persistent=1, consumers=2, runs=8, halo=3)),
     (block, warp_specialised(64, 32, 32, stages=3, runs=8, halo=3)),
     (gated, pipelined(64, 64, 64, stages=2)),
@@ -215,7 +216,7 @@ def narrow_weights(m, kind, rows=3):
 NARROW = pytest.mark.parametrize(
     ("kind", "rows", "pick"),
     [(kind, 3, having("FewRows")) for kind in ("int4", "int8", "pairs")]
-    + [("int4", 1, having("Nibble", "=16")), ("pairs", 3, having("Nibble", "=32")), ("int4", 11, having("Nibble"))],
+    + [("int4", 1, having("Nibble", "=16")), ("pairs", 3, having("Nibble", "=32")), ("int4", 7, having("Nibble"))],
 )
 
 

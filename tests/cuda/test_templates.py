@@ -13,6 +13,7 @@ from truefuse.backends.cuda import CudaBackend
 from truefuse.backends.cuda.target import Gpu
 from truefuse.backends.cuda.templates.loops import blocking
 from truefuse.backends.cuda.templates.loops.rows import RowReduction
+from truefuse.backends.cuda.templates.matmul import warp_specialised as specialised
 from truefuse.backends.cuda.templates.sort.sorts import BitonicSort, RankSort
 from truefuse.engine.cuda import CudaRuntime
 from truefuse.ir import DType, Tracer, sym
@@ -148,6 +149,27 @@ def test_the_bounds_of_a_window_are_read_before_the_roles_start():
     plan = lower(traced("windowed")[0], InterpretedBackend(pick=having("WarpSpecialisedAttention")), Options()).plan
     specialised = [code.source for code in plan.kernels if "warp_specialize" in code.source]
     assert specialised and all("tl.debug_barrier()\n    gl.warp_specialize" in source for source in specialised)
+
+
+def test_a_halo_is_offered_only_for_rows_that_lie_in_one_piece(monkeypatch):
+    monkeypatch.setattr(specialised, "takes_halos", lambda: True)
+    with Tracer() as tracer:
+        maker = Maker(tracer)
+        graph = tracer.finish([maker.conv(maker.conv(maker.input(DType.F16, 2, 512, 8, 8), 512, 1), 256, 3)])
+    offered = []
+    lower(
+        graph, InterpretedBackend(pick=lambda found: offered.extend(x.template for x in found) or found[0]), Options()
+    )
+    tiles = [x for x in offered if isinstance(x, specialised.WarpSpecialisedMatmul)]
+    assert max(x.k for x in tiles if x.taps > 1) == 64 < max(x.k for x in tiles)
+
+
+def test_only_a_kernel_with_little_data_lets_the_next_start_before_its_own_turn():
+    for rows, is_first in ((1, True), (512, False)):
+        with Tracer() as tracer:
+            graph = tracer.finish([ops.sum(Maker(tracer).input(DType.F16, rows, 2048), 1)])
+        (code,) = lower(graph, InterpretedBackend(), Options()).plan.kernels
+        assert (code.source.index("gdc_launch_dependents()") < code.source.index("gdc_wait()")) == is_first
 
 
 def test_a_sum_that_is_longer_than_the_one_tuned_for_still_ends():

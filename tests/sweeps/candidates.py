@@ -86,6 +86,7 @@ CASES = programs.PROGRAMS | dict(
         case(linear, 3, 520, 4096),
         case(convolution, (9, 64, 57, 55), 96, 3),
         case(convolution, (1, 256, 14, 15), 200, 3, stride=2),
+        case(convolution, (2, 512, 8, 8), 256, 3),
     ]
 )
 

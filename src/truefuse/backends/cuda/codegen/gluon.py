@@ -18,7 +18,8 @@ from truefuse.backends.cuda.codegen.emitter import Emitter, Term, Tile
 from truefuse.backends.cuda.target import Gpu
 from truefuse.engine.format.plan import TensorMap
 
-SWIZZLED_ROWS = 8
+SWIZZLED_ROWS, SWIZZLED_BYTES = 8, 128
+"""A tile with longer rows lies in shared memory as several tiles, one after another."""
 _PRODUCER_WARPS, _PRODUCER_REGISTERS = 4, 32
 """Registers are handed out by the warp group, so the producer counts as a whole one although one warp works."""
 
@@ -84,7 +85,7 @@ class GluonEmitter(Emitter):
 
     def shared_layout(self, tensor_map: TensorMap) -> str:
         block, itemsize = tensor_map.block, tensor_map.dtype.itemsize
-        swizzle = min(block[-1] * itemsize, 128)
+        swizzle = min(block[-1] * itemsize, SWIZZLED_BYTES)
         return f"NVMMASharedLayout(swizzle_byte_width={swizzle}, element_bitwidth={8 * itemsize}, rank={len(block)})"
 
     def blocked_layout(

@@ -27,8 +27,8 @@ from truefuse.ir import DType, sym
 from truefuse.schedule.body import Result, Rewriter
 from truefuse.schedule.kernel import Contraction, extent, flattened
 
-_ROWS_AT_ONCE, _MOST_ROWS = 8, 32
-"""Each eight rows unpack the weights again."""
+_MOST_ROWS = 8
+"""Each further eight would unpack the weights again, and the tiled matmuls win."""
 _LONGEST_UNROLLED = 32
 _PLACES = {DType.F16: (6, 16), DType.BF16: (0, 128)}
 """The bit of a float at which a level is put, and the number that this adds it to. Sums keep 24 bits of products."""
@@ -41,8 +41,6 @@ class NibbleMatmul(Template[Contraction, Gpu, Rendered]):
     columns: int
     warps: int
     vectors: int
-    ahead: int = 3
-    rows_ahead: int = 1
 
     renders = Contraction
 
@@ -62,15 +60,15 @@ class NibbleMatmul(Template[Contraction, Gpu, Rendered]):
 
     @classmethod
     def rank(cls, kernel: Contraction, position: int) -> float:
-        """Ahead of the others, but with one of the tiled matmuls after each if there are many rows."""
-        return position - (10 if sym.hint(extent(kernel.m)) <= _ROWS_AT_ONCE else 0.5)
+        """In turn with `FewRows`, which is the faster for one row unless the sum is long."""
+        return position - 2
 
     def render(self, kernel: Contraction, gpu: Gpu) -> Rendered:
         return _NibbleWriter(self, kernel).render(gpu)
 
 
 def _pairs(kernel: Contraction) -> int:
-    return power_of_two(min(sym.hint(extent(kernel.m)), _ROWS_AT_ONCE) / 2)
+    return power_of_two(min(sym.hint(extent(kernel.m)), _MOST_ROWS) / 2)
 
 
 class _NibbleWriter:
@@ -95,15 +93,12 @@ class _NibbleWriter:
         tiles = [(self.n, first, t.columns, 0), (self.own, "0", side, 1), (v.word, "0", WORDS, 3)]
         for var, corner, count, axis in (*tiles, (self.half, "0", 2, 2), (self.level, "0", VECTOR_BYTES, 3)):
             e.bind_tile(var, corner, count, axis, 4)
-        starts = range(0, v.count, side)
-        fetched = [self._fetch(start) for start in starts[: t.ahead]]
+        starts, ahead = range(0, v.count, side), 3 if self.pairs == 1 else 2
+        fetched = [self._fetch(start) for start in starts[:ahead]]
         wait_for_inputs(e, self.kernel, gpu, blocks)
-        sums, rows = (
-            [["0.0"] * self.pairs for _ in self.gates],
-            [self._rows(x, first_row) for x in starts[: t.rows_ahead]],
-        )
+        sums, rows = [["0.0"] * self.pairs for _ in self.gates], [self._rows(0, first_row)]
         for i, start in enumerate(starts):
-            rows += (self._rows(later, first_row) for later in starts[i + t.rows_ahead : i + t.rows_ahead + 1])
+            rows += (self._rows(later, first_row) for later in starts[i + 1 : i + 2])
             e.line("keep_order()")
             inputs = list(map(self._as_operand, rows[i]))
             for gate, words in zip(self.gates, fetched[i]):
@@ -111,7 +106,7 @@ class _NibbleWriter:
                 for pair, (x, total) in enumerate(inputs):
                     centred = f"{self._product(levels, x)} - {_PLACES[self.kernel.dtype][1] + 8} * {total}"
                     sums[gate][pair] = e.let(f"{sums[gate][pair]} + ({centred}) * {scale} + {total} * {offset}").text
-            fetched += map(self._fetch, starts[i + t.ahead : i + t.ahead + 1])
+            fetched += map(self._fetch, starts[i + ahead : i + ahead + 1])
         self._store(sums, first_row, first)
         return finish("matvec", e, self.kernel, blocks, t.warps)
 

@@ -12,7 +12,7 @@ from typing import Self
 from truefuse.backends.base import Options
 from truefuse.backends.cuda.codegen import tma
 from truefuse.backends.cuda.codegen.dependent_launch import prefetch_weights
-from truefuse.backends.cuda.codegen.gluon import SWIZZLED_ROWS, GluonEmitter, WarpGroups
+from truefuse.backends.cuda.codegen.gluon import SWIZZLED_BYTES, SWIZZLED_ROWS, GluonEmitter, WarpGroups
 from truefuse.backends.cuda.codegen.source import Rendered
 from truefuse.backends.cuda.codegen.tma import TmaAccess
 from truefuse.backends.cuda.compile.compiler import triton_version
@@ -67,7 +67,7 @@ class WarpSpecialisedMatmul(Tiles):
         if not (self.box and takes_halos() and (halo := tma.halo(kernel))):
             return None
         (tap, spacing), outer = halo, [1] * (len(kernel.m) - 2)
-        if (taps := sym.hint(tap.extent)) > _MOST_TAPS:
+        if (taps := sym.hint(tap.extent)) > _MOST_TAPS or self.k * kernel.dtype.itemsize > SWIZZLED_BYTES:
             return None
         widths = (x for x in (SWIZZLED_ROWS, 16, 32, 64) if x < self.m)
         tiles = min(
