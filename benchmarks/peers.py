@@ -148,7 +148,7 @@ def _quantizing(call, task):
     import truefuse
 
     return (
-        {"quantize": truefuse.Quantize(task.quantize, error_budget=None), "calibration": [call]}
+        {"quantize": truefuse.Quantize(task.quantize, error_budget=None), "calibration": [call, call]}
         if task.quantize
         else {}
     )
