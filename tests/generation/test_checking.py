@@ -1,6 +1,7 @@
 """A build fails if the engine goes wrong at a late step, with padding, or in a long sequence."""
 
 import contextlib
+import copy
 import dataclasses
 
 import numpy as np
@@ -16,8 +17,10 @@ from truefuse.generation.compiler import GeneratorBuild
 from truefuse.generation.session import Session
 from truefuse.generation.state import Extents
 from truefuse.generation.tracing import trace
+from truefuse.ir import DType
 from truefuse.pipeline.settings import Settings
 from truefuse.torch_internals import patches
+from truefuse.verify.compare import FLOORS, Tolerance
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +66,29 @@ def test_a_fault_in_a_sampler_is_found(check, monkeypatch):
     monkeypatch.setattr(Session, "choose", faulty)
     with pytest.raises(truefuse.VerificationError, match="not among its 1 best"):
         check()
+
+
+def test_an_engine_in_tf32_may_err_as_the_model_would_in_tf32_and_no_more():
+    model = language_model("qwen", hidden_size=128, num_hidden_layers=4, initializer_range=0.1)
+    trials = [GeneratorBuild(model, Extents(256, 2, 256), Settings()).inventor.trial("a batch", 2, 20, 4)]
+
+    def cut(x):
+        fraction, exponent = torch.frexp(x)
+        return torch.ldexp(torch.trunc(fraction * 2**11), exponent - 11)
+
+    engine = copy.deepcopy(model)
+    for layer in (x for x in engine.modules() if isinstance(x, torch.nn.Linear)):
+        layer.weight = torch.nn.Parameter(cut(layer.weight.detach()))
+        layer.register_forward_pre_hook(lambda _, inputs: cut(inputs[0]))
+
+    def check(scale, tf32):
+        got = scale * checking.source_logits(engine, trials[0])
+        return checking.check_floats(model, trials, lambda *_: got, Tolerance(FLOORS[DType.F16]), tf32)
+
+    assert [x.outcome for x in check(1, tf32=True)] == ["matches"]
+    for scale, tf32 in ((1, False), (1.1, True)):
+        with pytest.raises(truefuse.VerificationError, match="differs from the model"):
+            check(scale, tf32)
 
 
 def test_a_model_that_a_trace_does_not_capture_is_refused():

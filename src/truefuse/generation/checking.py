@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,6 +25,8 @@ from truefuse.verify.reference import Feed
 from truefuse.verify.results import Attempt
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
+_PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum", "conv1d", "scaled_dot_product_attention")
+_TF32_BITS = -1 << 13
 _SAMPLERS = (
     GenerationOptions(top_k=1),
     GenerationOptions(do_sample=True, top_k=3),
@@ -30,13 +34,13 @@ _SAMPLERS = (
 )
 
 
-def source_logits(model: Any, trial: TrialBatch, precise: bool = False) -> np.ndarray:
+def source_logits(model: Any, trial: TrialBatch, precise: bool = False, tf32: bool = False) -> np.ndarray:
     """As [step, row, token]: after the prompt, and after each token that is fed in but the last."""
     steps = trial.tokens.shape[1] - trial.prompt_length
     rows = (torch.tensor(x[:, :-1], device=model.device) for x in (trial.tokens, trial.whole_mask * 1, trial.positions))
     arguments = decoder_arguments(model, *rows) | ({"logits_to_keep": steps} if takes(model, "logits_to_keep") else {})
     arguments |= _tensors(model, trial.encoded)
-    with torch.no_grad(), _InWiderFloats(model.dtype) if precise else contextlib.nullcontext():
+    with torch.no_grad(), _InWiderFloats(model.dtype) if precise else _InTf32() if tf32 else contextlib.nullcontext():
         logits = model(**arguments, use_cache=False, return_dict=True).logits
     return logits[:, -steps:].transpose(0, 1).float().numpy(force=True)
 
@@ -84,16 +88,24 @@ def stepped_logits(generator: Generator, trial: TrialBatch, number: int) -> np.n
 
 
 def judged(
-    trial: TrialBatch, got: np.ndarray, want: np.ndarray, precise: Callable[[], np.ndarray], tolerance: Tolerance
+    trial: TrialBatch,
+    got: np.ndarray,
+    want: np.ndarray,
+    own_error: Callable[[], tuple[np.ndarray, np.ndarray]],
+    tolerance: Tolerance,
 ) -> Attempt:
-    """The steps that both have, which are the last. `precise` is run only if they differ by more than the floor."""
+    """The steps that both have, which are the last.
+
+    If they differ by more than the floor, `own_error` gives a reference at the engine's precision and a more exact one.
+    """
     count = min(len(got), len(want))
     name = f"the logits of {len(got)} steps" if count == len(got) > 1 else "the last logits"
     verdict = compare(name, got[-count:], want[-count:], tolerance)
     if verdict.problem and not tolerance.fixed:
         # A custom operator may have no kernel for wider floats. The first verdict then stands.
         with contextlib.suppress(RuntimeError, AssertionError):
-            verdict = compare(name, got[-count:], want[-count:], tolerance, precise=precise()[-count:])
+            coarse, precise = own_error()
+            verdict = compare(name, got[-count:], coarse[-count:], tolerance, precise=precise[-count:])
     if verdict.problem:
         raise VerificationError(
             f"the engine differs from the model on {trial.name}, with prompts of {list(trial.mask.shape)} tokens\n"
@@ -107,23 +119,29 @@ def judged(
 
 
 def check_floats(
-    model: Any, trials: Sequence[TrialBatch], logits: Callable[[TrialBatch, int], np.ndarray], tolerance: Tolerance
+    model: Any,
+    trials: Sequence[TrialBatch],
+    logits: Callable[[TrialBatch, int], np.ndarray],
+    tolerance: Tolerance,
+    tf32: bool = False,
 ) -> list[Attempt]:
-    return [
-        judged(x, logits(x, i), source_logits(model, x), lambda x=x: source_logits(model, x, True), tolerance)  # type: ignore[misc]
-        for i, x in enumerate(trials)
-    ]
+    def check(number: int, trial: TrialBatch) -> Attempt:
+        got, source = logits(trial, number), functools.partial(source_logits, model, trial)
+        return judged(trial, got, source(), lambda: (source(tf32=tf32), source(precise=True)), tolerance)
+
+    return list(itertools.starmap(check, enumerate(trials)))
 
 
 def check_quantized(
     model: Any, trials: Sequence[TrialBatch], generator: Generator, whole: Engine, tolerance: Tolerance
 ) -> list[Attempt]:
     """A level that rounding moves across a tie changes all that follows, by about as much as quantising does."""
-    tolerance, attempts = replace(tolerance, multiple=2), []
-    for number, trial in enumerate(trials):
+
+    def check(number: int, trial: TrialBatch) -> Attempt:
         got, want = stepped_logits(generator, trial, number), traced_logits(whole, generator.extents, trial)
-        attempts.append(judged(trial, got, want, lambda x=trial: source_logits(model, x), tolerance))  # type: ignore[misc]
-    return attempts
+        return judged(trial, got, want, lambda: (want, source_logits(model, trial)), replace(tolerance, multiple=2))
+
+    return list(itertools.starmap(check, enumerate(trials)))
 
 
 def require_any_capacity(model: Any, extents: Extents, trials: Sequence[TrialBatch], tolerance: Tolerance) -> None:
@@ -152,6 +170,18 @@ def _tensors(model: Any, arrays: Feed) -> dict[str, torch.Tensor]:
         else torch.tensor(x.astype(np.float32), dtype=model.dtype, device=model.device)
         for name, x in arrays.items()
     }
+
+
+class _InTf32(torch.overrides.TorchFunctionMode):
+    """Products drop the last bits of float32, as tensor cores do. PyTorch's own switch may leave small ones exact."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def cut(x: Any) -> Any:
+            is_float32 = type(x) in (torch.Tensor, torch.nn.Parameter) and x.dtype is torch.float32
+            return (x.view(torch.int32) & _TF32_BITS).view(torch.float32) if is_float32 else x
+
+        is_product = getattr(func, "__name__", "").strip("_") in _PRODUCTS
+        return func(*(map(cut, args) if is_product else args), **(kwargs or {}))
 
 
 class _InWiderFloats(torch.overrides.TorchFunctionMode):

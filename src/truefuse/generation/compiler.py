@@ -118,6 +118,7 @@ class GeneratorBuild:
         self.seconds = {"import": time.perf_counter() - started}
         self.results = Verification(skipped="verification was turned off")
         self._floats: Engine | None = None
+        self._tf32 = settings.tf32 and settings.device == "cuda"
 
     @with_room
     def run(
@@ -208,12 +209,12 @@ class GeneratorBuild:
         trials, tolerance = self._trials(checks, results), self._tolerance(checks)
         if whole is None:
             stepped = functools.partial(checking.stepped_logits, generator)
-            results.attempts = checking.check_floats(model, trials, stepped, tolerance)
+            results.attempts = checking.check_floats(model, trials, stepped, tolerance, self._tf32)
         else:
             floats = self._floats
             assert floats is not None
             in_one_go = lambda trial, _: checking.traced_logits(floats, self.extents, trial)  # noqa: E731
-            results.attempts = checking.check_floats(model, trials, in_one_go, tolerance)
+            results.attempts = checking.check_floats(model, trials, in_one_go, tolerance, self._tf32)
             attempts = checking.check_quantized(model, trials, generator, whole.engine, tolerance)
             results.attempts += [dataclasses.replace(x, inputs=f"{x.inputs}, quantised") for x in attempts]
             results.attempts += whole.report.verification.attempts
@@ -242,7 +243,7 @@ class GeneratorBuild:
         if _rounds_activations(self.traced.graph):
             # A value beside a tie may take either level, which moves it as far as rounding to 8 bits does.
             floor = max(floor, FLOORS[DType.BF16])
-        if self.settings.tf32 and self.settings.device == "cuda":
+        if self._tf32:
             floor = max(floor, FLOORS[DType.F16])
         is_fixed = checks.rtol is not None or checks.atol is not None
         return Tolerance(floor, (checks.rtol or 0.0, checks.atol or 0.0) if is_fixed else None)
