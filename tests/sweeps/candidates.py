@@ -16,6 +16,7 @@ import time
 import numpy as np
 
 from tests.cuda import programs
+from tests.cuda import test_quantized as narrow
 from tests.cuda.programs import F16, F32
 from truefuse import ops
 from truefuse.backends.base import Options
@@ -87,6 +88,8 @@ CASES = programs.PROGRAMS | dict(
         case(convolution, (9, 64, 57, 55), 96, 3),
         case(convolution, (1, 256, 14, 15), 200, 3, stride=2),
         case(convolution, (2, 512, 8, 8), 256, 3),
+        *(case(x, kind) for x in (narrow.linear, narrow.block, narrow.gated) for kind in ("int8", "fp8")),
+        *(case(narrow.narrow_weights, kind, rows) for kind in ("int8", "int4") for rows in (1, 7, 40)),
     ]
 )
 
@@ -132,7 +135,8 @@ def serve(connection, arch):
     """For each job, reports the candidates before it runs them, and then what went wrong."""
     while True:
         name, turn = connection.recv()
-        (graph, maker), backend, tf32 = traced(name), NthCandidate(arch, turn), name in ("linear_float32", "many_tiles")
+        (graph, maker), backend = traced(name), NthCandidate(arch, turn)
+        tf32 = name in ("linear_float32", "many_tiles") or name.endswith("fp8")
         try:
             lowered = lower(graph, backend, Options(tf32=tf32))
             wanted = None if arch else expected(name)
