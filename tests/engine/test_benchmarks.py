@@ -26,7 +26,10 @@ def test_a_failure_does_not_lose_the_other_results(tmp_path):
 def test_quantize_applies_to_truefuse_and_not_to_its_float_baseline(tmp_path):
     options = harness.parser("").parse_args(["--device", "cpu", "--quantize", "int8"])
     tasks = [harness.Task.of("tiny", peer, options, 1, tmp_path) for peer in ("truefuse", "truefuse-float")]
-    narrow, plain = (peers.PEERS[task.peer](workloads.load("tiny", "cpu"), task).facts for task in tasks)
+    # A convolution this wide needs a calibrated scale, and a linear layer does not.
+    model = torch.nn.Sequential(torch.nn.Conv2d(32, 32, 3), torch.nn.Flatten(), torch.nn.Linear(32 * 36, 64)).eval()
+    workload = workloads.Workload(model, (torch.randn(2, 32, 8, 8),), torch.float32)
+    narrow, plain = (peers.PEERS[task.peer](workload, task).facts for task in tasks)
     assert narrow["quantized_layers"] > 0 == plain["quantized_layers"]
     assert [task.quantized_error for task in tasks] == [0.5, 0]
 
