@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -126,10 +124,14 @@ def check_floats(
     tf32: bool = False,
 ) -> list[Attempt]:
     def check(number: int, trial: TrialBatch) -> Attempt:
-        got, source = logits(trial, number), functools.partial(source_logits, model, trial)
-        return judged(trial, got, source(), lambda: (source(tf32=tf32), source(precise=True)), tolerance)
+        got, want = logits(trial, number), source_logits(model, trial)
 
-    return list(itertools.starmap(check, enumerate(trials)))
+        def own_error() -> tuple[np.ndarray, np.ndarray]:
+            return source_logits(model, trial, tf32=True) if tf32 else want, source_logits(model, trial, precise=True)
+
+        return judged(trial, got, want, own_error, tolerance)
+
+    return [check(number, trial) for number, trial in enumerate(trials)]
 
 
 def check_quantized(
@@ -141,7 +143,7 @@ def check_quantized(
         got, want = stepped_logits(generator, trial, number), traced_logits(whole, generator.extents, trial)
         return judged(trial, got, want, lambda: (want, source_logits(model, trial)), replace(tolerance, multiple=2))
 
-    return list(itertools.starmap(check, enumerate(trials)))
+    return [check(number, trial) for number, trial in enumerate(trials)]
 
 
 def require_any_capacity(model: Any, extents: Extents, trials: Sequence[TrialBatch], tolerance: Tolerance) -> None:

@@ -15,7 +15,6 @@ _NARROW_GROUP = 8
 
 
 def lower_reductions(graph: Graph, lanes: int) -> Graph:
-
     def lowered(node: Node, facts: Facts) -> Value | None:
         (x,), axes = node.inputs, node["axes"]
         rows, length = sym.hint(node.output.size), sym.hint(sym.product(x.shape[axis] for axis in axes))

@@ -45,8 +45,8 @@ class Rationer:
         """How many jobs were cut down."""
 
     def portion(self, job: Job, known: Arrays, shape: tuple[int, ...], machine: Interpreter) -> Portion:
-        limit = self._each + self._first * (job.kernel in self._unseen)
         is_repeat = job.kernel not in self._unseen
+        limit = self._each if is_repeat else self._each + self._first
         self._unseen.discard(job.kernel)
         if self._work[job] <= limit or 0 in shape or not job.symbols <= machine.symbols.keys():
             return Portion(job.target, known)

@@ -16,7 +16,7 @@ with contextlib.suppress(ImportError):
     cu = importlib.import_module("cuda.bindings.driver")
 
 LEGACY_STREAM = 1
-"""The two default streams. Handle 0 is either, as cuda-bindings is set up, so the runtime never passes it on."""
+"""One of two default streams. Handle 0 is either, as cuda-bindings is set up, so the runtime never passes it on."""
 _OLDEST_DRIVER = 12030
 """The first with dependent launch in graphs."""
 

@@ -132,11 +132,10 @@ def _accumulate(
         _clear(writer, recents, columns)
         stop = sym.minimum(block.extent, sym.ceildiv(last.extent - stretch * _STRETCH, _ROWS))
         with writer.loop(block, 0, stop), writer.barrier():
-            first = writer.variable("first_row", writer.index(stretch * _STRETCH + block * _ROWS), last.extent)
-            count: Size = _ROWS
-            if sym.mod(last.extent, _ROWS) != 0:
-                count = sym.symbol("rows in block", 1, _ROWS, _ROWS)
-                writer.bind(count, writer.named(sym.minimum(_ROWS, last.extent - first)))
+            first, count = microkernel.span(writer, "first_row", stretch * block.extent + block, _ROWS, last.extent)
+            if not isinstance(count, int):
+                writer.bind(rows := sym.symbol("rows in block", 1, _ROWS, _ROWS), writer.named(count))
+                count = rows
             row = sym.loop_var("row", count)
             parts = [Fold(fold.combine, (row,), body.substitute(term, {last: first + row})) for fold, term, _ in folds]
             _combine(writer, kernel, recents, parts, columns)

@@ -68,7 +68,7 @@ class NibbleMatmul(Template[Contraction, Gpu, Rendered]):
 
 
 def _pairs(kernel: Contraction) -> int:
-    return power_of_two(min(sym.hint(extent(kernel.m)), _MOST_ROWS) / 2)
+    return power_of_two(sym.hint(extent(kernel.m)) / 2)
 
 
 class _NibbleWriter:
