@@ -15,11 +15,14 @@ import truefuse
 _LIBRARIES = ["-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu", "-lc10"]
 _CHECK = """
 import sys, torch
-if sys.argv[1] != "cpu":
-    import truefuse
 package = torch._inductor.aoti_load_package("model.pt2")
 for x, expected in torch.load("calls.pt"):
     torch.testing.assert_close(tuple(package(x)), expected)
+try:
+    package(x + 100)
+except RuntimeError:
+    sys.exit(sys.argv[1] != "Selecting")
+sys.exit(sys.argv[1] == "Selecting")
 """
 _PROGRAM = """
 #include <ATen/ATen.h>
@@ -39,7 +42,7 @@ int main() {
             if (!results[i].allclose(parts[1].toTupleRef().elements()[i].toTensor(), 1e-4, 1e-5)) return 1;
     }
     try {
-        package.run({at::zeros({33, 16})});
+        package.run({calls->elements()[0].toTupleRef().elements()[0].toTensor().new_zeros({33, 16})});
     } catch (const std::exception &) {
         return 0;
     }
@@ -59,9 +62,11 @@ class Dense(nn.Module):
 
 
 class Selecting(Dense):
+    """The size of its first result depends on data, and it fails for large inputs."""
+
     def forward(self, x):
         y = self.layer(x)
-        return y[y > 0], y.sum(0)
+        return y[y > 0], self.layer.bias[x[:, 0].long()]
 
 
 def _build_program(folder):
@@ -78,10 +83,8 @@ def main():
     torch.manual_seed(0)
     batch = truefuse.Input(min_shape=(1, 16), opt_shape=(4, 16), max_shape=(32, 16))
     with tempfile.TemporaryDirectory() as folder:
-        commands = {"Python": [sys.executable, "-c", _CHECK, device]}
-        if device == "cpu":
-            _build_program(folder)
-            commands["C++"] = ["./program"]
+        _build_program(folder)
+        commands = {"Python": [sys.executable, "-c", _CHECK], "C++": ["./program"]}
         for kind in (Dense, Selecting):
             model = kind().eval().requires_grad_(False).to(device)
             fast = truefuse.compile(model, [batch], disable_tf32=True)
@@ -90,7 +93,7 @@ def main():
             inputs.append(torch.randn(16, 5, device=device).T)
             torch.save(tuple((x, model(x)) for x in inputs), Path(folder, "calls.pt"))
             for name, command in commands.items():
-                failures += bool(code := subprocess.run(command, cwd=folder, check=False).returncode)
+                failures += bool(code := subprocess.run([*command, kind.__name__], cwd=folder, check=False).returncode)
                 print(f"{kind.__name__} from {name}:", f"FAILED ({code})" if code else "matches eager")
     return failures
 

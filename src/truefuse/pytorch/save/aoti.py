@@ -35,7 +35,9 @@ def write_package(module: CompiledModule, exported: ExportedProgram, file: Binar
             warnings.warn(f"this package runs only in a process that imports truefuse: {reason}", stacklevel=5)
         else:
             declaration, body = _shim(children[0])
-            _compile(f'#include "{_SHIM.name}"\nextern "C" {declaration} {body}', Path(folder, "truefuse_shim.o"))
+            device = "" if children[0].engine.target.on_host else "#define USE_CUDA\n"
+            source = f'{device}#include "{_SHIM.name}"\nextern "C" {declaration} {body}'
+            _compile(source, Path(folder, "truefuse_shim.o"))
             configs["aot_inductor.custom_ops_to_c_shims"] = {EXECUTE: [declaration]}
             configs["aot_inductor.custom_op_libs"] = [":truefuse_shim.o", f":{native.object_file().name}"]
             # Inductor takes the names of libraries but no folder to find them in, and writes strings unescaped.
@@ -52,15 +54,15 @@ def write_package(module: CompiledModule, exported: ExportedProgram, file: Binar
 def _reason_for_python(children: list[TorchTensorRTModule]) -> str:
     if len(children) != 1:
         return f"the module has {len(children)} engines"
-    boundary, engine = children[0].boundary, children[0].engine
-    if not engine.target.on_host:
-        return "it is for a GPU. To run without Python, save an engine file and use libtruefuse"
+    boundary = children[0].boundary
     if any(x.kind == "number" or x.is_complex or x.addressed for x in boundary.arguments):
         return "an argument is a float or is complex, or the model depends on its strides"
     results = [x for x in boundary.results if x.kind not in ("constant", "same")]
     is_plain = all(x.kind == "output" and not x.steps and boundary.outputs[x.index].is_dense for x in results)
     if not (results and is_plain and len({x.index for x in results}) == len(results)):
         return "a result is a number, is not dense, or shares memory with another or with an argument"
+    if any(x.on_host for x in boundary.outputs):
+        return "it runs on a GPU and has a result on the CPU"
     return ""
 
 
@@ -78,11 +80,13 @@ def _shim(child: TorchTensorRTModule) -> tuple[str, str]:
     results = [f"{{{position}, aoti_torch_dtype_{engine.outputs[position].dtype.value}}}" for position in outputs]
     places = [f"result{number}" for number in range(len(outputs))]
     declaration = (
-        "AOTITorchError aoti_torch_cpu_execute_engine(AtenTensorHandle file, const char *, const int64_t *sizes, "
-        f"int64_t, const AtenTensorHandle *tensors, int64_t, {', '.join(f'AtenTensorHandle *{x}' for x in places)})"
+        f"AOTITorchError aoti_torch_{engine.target.kind}_execute_engine(AtenTensorHandle file, const char *, "
+        "const int64_t *sizes, int64_t, const AtenTensorHandle *tensors, int64_t, "
+        f"{', '.join(f'AtenTensorHandle *{x}' for x in places)})"
     )
+    has_checks = int(bool(engine.plan.checks))
     body = f"""{{
-        static Package &package = *new Package(file, {{{", ".join(inputs)}}}, {{{", ".join(results)}}});
+        static Package &package = *new Package(file, {{{", ".join(inputs)}}}, {{{", ".join(results)}}}, {has_checks});
         package.run(sizes, tensors, {{{", ".join(places)}}});
         return AOTI_TORCH_SUCCESS;
     }}"""

@@ -34,6 +34,25 @@ template <typename T> T ask(AOTITorchError (*getter)(AtenTensorHandle, T *), Ate
     return answer;
 }
 
+// Where PyTorch is working: on the CPU, or on the current stream of the current GPU.
+struct Place {
+    int32_t type = aoti_torch_device_type_cpu(), index = 0;
+    void *stream = nullptr;
+
+    Place() {
+#ifdef USE_CUDA
+        type = aoti_torch_device_type_cuda();
+        require(aoti_torch_get_current_device_index(&index));
+        require(aoti_torch_get_current_cuda_stream(index, &stream));
+#endif
+    }
+
+    bool can_read(AtenTensorHandle tensor) const {
+        int32_t own = ask(aoti_torch_get_device_type, tensor);
+        return own == aoti_torch_device_type_cpu() || (own == type && ask(aoti_torch_get_device_index, tensor) == index);
+    }
+};
+
 truefuse::Shape strides_of(const truefuse_binding &binding, const int64_t *shape) {
     truefuse::Shape strides(binding.rank);
     int64_t stride = 1;
@@ -42,10 +61,10 @@ truefuse::Shape strides_of(const truefuse_binding &binding, const int64_t *shape
     return strides;
 }
 
-Tensor empty(const truefuse_binding &binding, const int64_t *shape, int32_t dtype) {
+Tensor empty(const truefuse_binding &binding, const int64_t *shape, int32_t dtype, const Place &place) {
     AtenTensorHandle made;
-    require(aoti_torch_empty_strided(binding.rank, shape, strides_of(binding, shape).data(), dtype,
-                                     aoti_torch_device_type_cpu(), 0, &made));
+    require(aoti_torch_empty_strided(binding.rank, shape, strides_of(binding, shape).data(), dtype, place.type,
+                                     place.index, &made));
     return {made, aoti_torch_delete_tensor_object};
 }
 
@@ -55,10 +74,10 @@ size_t bytes_of(const truefuse_binding &binding, AtenTensorHandle tensor) {
 
 // A tensor that is not dense in the engine's order is copied into one of `kept`.
 void set_input(truefuse_context *context, const truefuse_binding &binding, int32_t dtype, AtenTensorHandle tensor,
-               std::vector<Tensor> &kept) {
-    if (ask(aoti_torch_get_dtype, tensor) != dtype ||
-        ask(aoti_torch_get_device_type, tensor) != aoti_torch_device_type_cpu())
-        throw std::runtime_error(std::string("input '") + binding.name + "' must be " + binding.dtype + " on the CPU");
+               const Place &place, std::vector<Tensor> &kept) {
+    if (ask(aoti_torch_get_dtype, tensor) != dtype || !place.can_read(tensor))
+        throw std::runtime_error(std::string("input '") + binding.name + "' must be " + binding.dtype +
+                                 ", on the package's device");
     const int64_t *shape = ask(aoti_torch_get_sizes, tensor), *strides = ask(aoti_torch_get_strides, tensor);
     int rank = static_cast<int>(ask(aoti_torch_get_dim, tensor));
     bool is_dense = true;
@@ -66,23 +85,26 @@ void set_input(truefuse_context *context, const truefuse_binding &binding, int32
         truefuse::Shape wanted = strides_of(binding, shape);
         for (int axis = 0; axis < rank; axis++) is_dense &= shape[axis] == 1 || strides[axis] == wanted[axis];
     }
-    if (!is_dense) require(aoti_torch_copy_(kept.emplace_back(empty(binding, shape, dtype)).get(), tensor, 0));
+    if (!is_dense) require(aoti_torch_copy_(kept.emplace_back(empty(binding, shape, dtype, place)).get(), tensor, 0));
     void *data = ask(aoti_torch_get_data_ptr, is_dense ? tensor : kept.back().get());
     check(truefuse_context_set_input(context, binding.name, data, shape, rank));
 }
 
 class Package {
 public:
-    Package(AtenTensorHandle file, std::vector<Input> inputs, std::vector<Result> results)
-        : engine_(truefuse::Engine::from_memory(ask(aoti_torch_get_data_ptr, file), ask(aoti_torch_get_numel, file))),
-          inputs_(std::move(inputs)), results_(std::move(results)), given_(engine_.inputs()), made_(engine_.outputs()) {
+    Package(AtenTensorHandle file, std::vector<Input> inputs, std::vector<Result> results, bool has_checks)
+        : engine_(load(file)), inputs_(std::move(inputs)), results_(std::move(results)), given_(engine_.inputs()),
+          made_(engine_.outputs()), has_checks_(has_checks) {
         // Sleeping threads run this library's code, so it must stay loaded.
         Dl_info self;
         if (dladdr(reinterpret_cast<void *>(&require), &self))
             dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
     }
 
-    void run(const int64_t *sizes, const AtenTensorHandle *tensors, std::initializer_list<AtenTensorHandle *> places) {
+    void run(const int64_t *sizes, const AtenTensorHandle *tensors, std::initializer_list<AtenTensorHandle *> returned) {
+        Place place;
+        if (engine_.device() >= 0 && engine_.device() != place.index)
+            throw std::runtime_error("this package has run on another GPU; load it again for this one");
         truefuse::Context context = take_context();
         std::vector<Tensor> kept, results;
         for (size_t i = 0; i < inputs_.size(); i++) {
@@ -90,19 +112,29 @@ public:
                 int64_t shape[] = {sizes[inputs_[i].position], 0};
                 check(truefuse_context_set_input(context.get(), given_[i].name, nullptr, shape, 2));
             } else {
-                set_input(context.get(), given_[i], inputs_[i].dtype(), tensors[inputs_[i].position], kept);
+                set_input(context.get(), given_[i], inputs_[i].dtype(), tensors[inputs_[i].position], place, kept);
             }
         }
-        for (const Result &result : results_) results.push_back(offer_output(context.get(), result));
-        context.run();
+        for (const Result &result : results_) results.push_back(offer_output(context.get(), result, place));
+        context.run(place.stream);
+        // A failed check is this call's to report, and a copy must end before the context serves another stream.
+        bool waits = has_checks_;
         for (size_t i = 0; i < results.size(); i++)
-            if (!results[i]) results[i] = copy_output(context.get(), results_[i]);
-        for (size_t i = 0; i < results.size(); i++) *places.begin()[i] = results[i].release();
+            if (!results[i]) results[i] = copy_output(context.get(), results_[i], place), waits = true;
+        if (waits) context.synchronize(place.stream);
+        for (size_t i = 0; i < results.size(); i++) *returned.begin()[i] = results[i].release();
         std::lock_guard<std::mutex> guard(lock_);
         idle_.push_back(std::move(context));
     }
 
 private:
+    static truefuse::Engine load(AtenTensorHandle file) {
+        truefuse_options options = TRUEFUSE_DEFAULT_OPTIONS;
+        options.device = Place().index;
+        void *data = ask(aoti_torch_get_data_ptr, file);
+        return truefuse::Engine::from_memory(data, ask(aoti_torch_get_numel, file), options);
+    }
+
     truefuse::Context take_context() {
         std::lock_guard<std::mutex> guard(lock_);
         if (idle_.empty()) idle_.emplace_back(engine_).use_engine_order();
@@ -112,25 +144,30 @@ private:
     }
 
     // Gives nothing if the shape depends on data, or if the run is going to refuse the inputs.
-    Tensor offer_output(truefuse_context *context, const Result &result) const {
+    Tensor offer_output(truefuse_context *context, const Result &result, const Place &place) const {
         const truefuse_binding &binding = made_[result.position];
         const int64_t *shape;
         check(truefuse_context_set_output(context, binding.name, nullptr, 0));
         if (truefuse_context_infer_output(context, binding.name, &shape, nullptr))
             return {nullptr, aoti_torch_delete_tensor_object};
-        Tensor tensor = empty(binding, shape, result.dtype());
+        Tensor tensor = empty(binding, shape, result.dtype(), place);
         check(truefuse_context_set_output(context, binding.name, ask(aoti_torch_get_data_ptr, tensor.get()),
                                           bytes_of(binding, tensor.get())));
         return tensor;
     }
 
-    Tensor copy_output(truefuse_context *context, const Result &result) const {
+    Tensor copy_output(truefuse_context *context, const Result &result, const Place &place) const {
         const truefuse_binding &binding = made_[result.position];
         const int64_t *shape;
-        check(truefuse_context_get_output(context, binding.name, nullptr, &shape, nullptr));
-        Tensor tensor = empty(binding, shape, result.dtype());
-        check(truefuse_context_copy_output(context, binding.name, ask(aoti_torch_get_data_ptr, tensor.get()),
-                                           bytes_of(binding, tensor.get())));
+        const void *data;
+        check(truefuse_context_get_output(context, binding.name, &data, &shape, nullptr));
+        Tensor tensor = empty(binding, shape, result.dtype(), place);
+        if (!bytes_of(binding, tensor.get())) return tensor;
+        AtenTensorHandle own;
+        require(aoti_torch_create_tensor_from_blob(const_cast<void *>(data), binding.rank, shape,
+                                                   strides_of(binding, shape).data(), 0, result.dtype(), place.type,
+                                                   place.index, &own));
+        require(aoti_torch_copy_(tensor.get(), Tensor(own, aoti_torch_delete_tensor_object).get(), 0));
         return tensor;
     }
 
@@ -138,6 +175,7 @@ private:
     std::vector<Input> inputs_;
     std::vector<Result> results_;
     std::vector<truefuse_binding> given_, made_;
+    bool has_checks_;
     std::mutex lock_;
     std::vector<truefuse::Context> idle_;
 };
