@@ -338,6 +338,14 @@ def many_sorts(m):
 
 
 @program
+def long_sorts(m):
+    keys = m.draw(F32, (2, 200)).round(1)
+    keys[0, :5] = np.nan, -0.0, 0.0, -np.inf, np.inf
+    limits = m.given(m.random.choice([2**31 - 1, -(2**31), 0], (1, 130)).astype(np.int32))
+    return [primitives.argsort(m.given(keys), 1, True, 20), primitives.argsort(limits, 1)]
+
+
+@program
 def turned(m):
     """Neither operand lies along the sum."""
     a, b = m.input(F16, 2, 136, 152), m.given(m.draw(F16, (2, 136, 104), 0.1))

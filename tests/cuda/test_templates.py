@@ -33,10 +33,14 @@ def several_rows(found):
     return dataclasses.replace(best, template=dataclasses.replace(best.template, rows=4))
 
 
-def as_network(found):
+def as_network(**how):
     """The sort that only many rows get."""
-    is_sort = isinstance(found[0].template, RankSort)
-    return dataclasses.replace(found[0], template=BitonicSort(rows=2, warps=2)) if is_sort else found[0]
+
+    def pick(found):
+        is_sort = isinstance(found[0].template, RankSort)
+        return dataclasses.replace(found[0], template=BitonicSort(**how)) if is_sort else found[0]
+
+    return pick
 
 
 ONLY_AS_PICKED = (
@@ -49,6 +53,7 @@ ONLY_AS_PICKED = (
     "three_blocks",
     "wide_window",
     "many_sorts",
+    "long_sorts",
     "turned",
     "padded_text",
     "equal_rows",
@@ -102,7 +107,8 @@ CASES += [
 ]
 CASES += [("normed_product", having("pieces=3"))]
 CASES += [("windowed", having("Flash")), ("long_attention", having("WarpSpecialisedAttention(queries=64, keys=64"))]
-CASES += [("many_sorts", as_network), ("turned", pipelined(128, 48, 64, stages=3, tma=True))]
+CASES += [("many_sorts", as_network(rows=2, warps=2)), ("long_sorts", as_network(rows=1, warps=1, doubles=True))]
+CASES += [("turned", pipelined(128, 48, 64, stages=3, tma=True))]
 CASES += [("stem", pipelined(128, 48, 32, stages=1)), ("sparse_sampling", having("streaming=True"))]
 CASES += [("equal_rows", several_rows)]
 CASES += [("residuals", pipelined(64, 64, 64, stages=3))]

@@ -25,7 +25,7 @@ from truefuse.backends.cuda.compile.compiler import Compiled, compile_all
 from truefuse.backends.cuda.templates.table import candidates
 from truefuse.engine.cuda import CudaRuntime
 from truefuse.engine.execution.executor import Executor
-from truefuse.ir import DType, Tracer, interpret, sym
+from truefuse.ir import DType, Tracer, interpret, primitives, sym
 from truefuse.pipeline.lower import lower
 from truefuse.weights import pack_weights
 
@@ -61,6 +61,10 @@ def convolution(m, shape, filters, taps, **geometry):
     return [m.conv(m.conv(m.input(F16, *shape), shape[1], 1), filters, taps, **geometry)]
 
 
+def sort(m, rows, length, count):
+    return [primitives.argsort(m.given(m.draw(F32, (rows, length)).round(2)), 1, True, count)]
+
+
 def case(function, *args, **options):
     name = "_".join(map(str, [function.__name__, *args, *options.values()])).replace(" ", "")
     return name, lambda m: function(m, *args, **options)
@@ -82,6 +86,8 @@ CASES = programs.PROGRAMS | dict(
         *(case(attention, "causal", 1, 270, 411, depth) for depth in (16, 32, 64, 128)),
         case(attention, "padding", 2, 100, 411, 128, width=32),
         case(attention, "none", 1, 100, 411, 16, width=64),
+        case(sort, 40, 4000, None),
+        case(sort, 300, 1000, 50),
         case(linear, 9001, 776, 328),
         case(linear, 130, 1000, 2304, DType.BF16),
         case(linear, 3, 520, 4096),

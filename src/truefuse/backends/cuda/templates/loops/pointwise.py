@@ -58,6 +58,9 @@ class Pointwise(Template[Loops, Gpu, Rendered]):
         blocks = [()] if kernel.collides else blockings(kernel)
         is_light = operations < 40 and len(blocks) == 1
         shares_work = (kernel.collides or not is_light) and _shares_work(kernel, last)
+        if transposed is None and _skips_along(kernel, last):
+            # A thread's vector of results would spread each of its warp's loads over many cache lines.
+            yield from (cls(32 * warps * each, warps, block=x) for warps, each in ((8, 1), (8, 2)) for x in blocks)
         for scale, block in itertools.product(_scales(is_light, points), blocks):
             blocked, copies = dict(block), math.prod(count for _, count in block)
             lanes, most = points / copies, min(vector, _most_per_thread(operations * copies, block))
@@ -118,6 +121,13 @@ def _transposed_loop(kernel: Loops) -> Var | None:
                 if typical_step(offset, var) == 1:
                     return var
     return None
+
+
+def _skips_along(kernel: Loops, var: Var) -> bool:
+    """Whether a large kernel reads windows that lie a few elements apart along `var`, as strided pooling does."""
+    points = sym.hint(kernel.points)
+    images = (x for x in kernel.nodes if isinstance(x, Load) and sym.hint(x.arg.size) >= 2 * points)
+    return points >= 1 << 16 and any(1 < typical_step(x.offset, var) <= 4 for x in images)
 
 
 def _shares_work(kernel: Loops, var: Var) -> bool:

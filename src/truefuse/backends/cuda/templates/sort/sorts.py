@@ -18,6 +18,8 @@ from truefuse.schedule.kernel import Sort
 
 LONGEST_SORTED = 4096
 _FEW_COMPARISONS = 1 << 24
+_MIDDLE_KEY = 1 << 61
+"""Bits near these are those of positive float64 numbers, which order as the integers do."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,14 @@ class RankSort(Template[Sort, Gpu, Rendered]):
 
 @dataclass(frozen=True)
 class BitonicSort(Template[Sort, Gpu, Rendered]):
-    """Sorts `rows` whole rows with a bitonic network. A key carries its position, which makes the sort stable."""
+    """Sorts `rows` whole rows with a bitonic network. A key carries its position, which makes the sort stable.
+
+    With `doubles`, the keys' bits are compared as float64, which is one instruction on a unit that is otherwise idle.
+    """
 
     rows: int
     warps: int
+    doubles: bool = False
 
     renders = Sort
 
@@ -75,7 +81,8 @@ class BitonicSort(Template[Sort, Gpu, Rendered]):
             return []
         (rows, _), columns = padded_shape(kernel), _longest(kernel.along)
         height = min(max(512 // columns, 1), rows)
-        return [cls(height, warps=min(max(height * columns // 256, 1), 16))]
+        counts = dict.fromkeys(min(max(height * columns // (32 * each), 1), 16) for each in (16, 32, 8))
+        return [cls(height, warps, doubles) for doubles in (False, True) for warps in counts]
 
     def render(self, kernel: Sort, gpu: Gpu) -> Rendered:
         kernel, x = by_row(kernel)
@@ -87,15 +94,24 @@ class BitonicSort(Template[Sort, Gpu, Rendered]):
             along = e.lanes(columns, 1, 2)
             e.bind(kernel.along, along, live := e.let(f"{along} < {e.size(kernel.along.extent)}", along.shape, "live"))
             key, sign = _key(e, kernel), 1 if kernel.descending else -1
-            packed = f"{key}.to(tl.int64) * {sign * columns} + ({columns - 1} - {along})"
-            keys = Term(f"tl.where({live}, {packed}, {-(1 << 62)})", broadcast(key, along))
-            keys = e.let(e.spread(keys, (self.rows, columns)), name="keys")
-        best = f"tl.topk({keys}, {kept})" if kept < columns else f"tl.sort({keys}, descending=True)"
+            packed = f"{key}.to(tl.int64) * {sign * columns} + ({columns - 1} - {along}) + {_MIDDLE_KEY}"
+            keys = Term(f"tl.where({live}, {packed}, 0)", broadcast(key, along))
+            keys = e.let(self._regrouped(e.spread(keys, (self.rows, columns)), columns), name="keys")
+        given = f"{keys}.to(tl.float64, bitcast=True)" if self.doubles else keys
+        best = f"tl.topk({given}, {kept})" if kept < columns else f"tl.sort({given}, descending=True)"
+        best += ".to(tl.int64, bitcast=True)"
         with e.block():
             place = e.lanes(kept, 1, 2)
             e.bind(kernel.place, place, e.let(f"{place} < {e.size(kernel.place.extent)}", place.shape, "live"))
             e.store_results(kernel, e.let(f"{columns - 1} - ({best} & {columns - 1})", (self.rows, kept)))
         return finish("sort", e, kernel, blocks, self.warps)
+
+    def _regrouped(self, keys: str, columns: int) -> str:
+        """Makes neighbours of the keys that one thread has loaded, since the network mostly compares neighbours."""
+        threads = 32 * self.warps
+        if (loads := columns // (4 * threads)) < 2:
+            return keys
+        return f"{keys}.reshape({self.rows}, {loads}, {threads}, 4).permute(0, 2, 1, 3).reshape({self.rows}, {columns})"
 
 
 def _comparisons(kernel: Sort) -> int:
