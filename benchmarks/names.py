@@ -26,8 +26,11 @@ PRODUCTION = (
     "llama1b_prefill_2048",
     "whisper_large_enc",
 )
-EXTRA = (*OTHERS, *PRODUCTION, "llama8b_linears", "resnet50_b256", "matmul", "tiny")
-GROUPS = {"zoo": ZOO, "others": OTHERS, "production": PRODUCTION}
+HELD_OUT = ("dit_xl_512_b4", "convnext_large_b64", "t5_xl_enc_b8_s512")
+"""Large models of other kinds. No kernel or rewrite is tuned on them."""
+OPERATORS = ("sort", "top_50", "softmax", "lstm", "matmul_of_inputs", "max_pool", "roi_align")
+EXTRA = (*OTHERS, *PRODUCTION, *HELD_OUT, *OPERATORS, "llama8b_linears", "resnet50_b256", "matmul", "tiny")
+GROUPS = {"zoo": ZOO, "others": OTHERS, "production": PRODUCTION, "held-out": HELD_OUT, "operators": OPERATORS}
 DEFAULT_WORKLOADS = {"cuda": ZOO, "cpu": tuple(name for name in ZOO if "_b1_" in f"{name}_")}
 
 DEFAULT_PEERS = {

@@ -126,6 +126,27 @@ def whisper_large_encoder():
     return Pick(hf.WhisperModel(config).encoder, "last_hidden_state"), (torch.randn(1, 128, 3000),)
 
 
+def diffusion_transformer():
+    """DiT-XL/2 at 512 pixels: heads of 72, and norms whose gains are computed."""
+    from diffusers import DiTTransformer2DModel
+
+    model = Call(DiTTransformer2DModel(sample_size=64, out_channels=8), lambda m, *xs: m(*xs).sample)
+    return model, (torch.randn(4, 4, 64, 64), torch.full((4,), 500), torch.randint(0, 1000, (4,)))
+
+
+def convnext_large():
+    import timm
+
+    return timm.create_model("convnext_large", ls_init_value=0.1), images(64)
+
+
+def t5_xl_encoder():
+    """Flan-T5-XL's: attention with a bias for each pair of positions, and gated feed-forwards."""
+    sizes = {"d_model": 2048, "d_ff": 5120, "num_heads": 32, "num_layers": 24}
+    model = hf.T5EncoderModel(hf.T5Config(**sizes, feed_forward_proj="gated-gelu"))
+    return Pick(model, "last_hidden_state"), (torch.randint(0, 32000, (8, 512)),)
+
+
 WORKLOADS = {
     "sd15_unet_b2": unet,
     "vae_decoder_512": vae_decoder,
@@ -133,6 +154,9 @@ WORKLOADS = {
     "vit_l16_b64": vit_large,
     "llama1b_prefill_2048": llama_prefill,
     "whisper_large_enc": whisper_large_encoder,
+    "dit_xl_512_b4": diffusion_transformer,
+    "convnext_large_b64": convnext_large,
+    "t5_xl_enc_b8_s512": t5_xl_encoder,
     "llama8b_linears": lambda: (LinearLayers(LLAMA_8B), (torch.randn(1, LLAMA_8B["hidden_size"]),)),
 }
 

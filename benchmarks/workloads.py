@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.names import GridSampleRow
+from benchmarks.names import OPERATORS, GridSampleRow
 
 
 @dataclass
@@ -44,6 +44,10 @@ def load(name, device):
     torch.manual_seed(0)
     if row := GridSampleRow.parse(name):
         workload = _grid_sample(row)
+    elif name in OPERATORS:
+        from benchmarks import gpu_operators
+
+        workload = Workload(*gpu_operators.WORKLOADS[name](), channels_last=False)
     elif name == "tiny":
         workload = _tiny(device)
     elif name == "matmul":
