@@ -16,6 +16,8 @@ def views(x):
         ops.transpose(x) + 1,
         ops.flip(x, -1) * x,
         ops.narrow(x, 2, 1, (shape[2] - 1) // 2, 2),
+        ops.narrow(x, 2, shape[2] - 1, (shape[2] + 1) // 2, -2),
+        ops.pad(ops.narrow(x, 2, shape[2] - 2, shape[2] // 2, -2), [(0, 0), (0, 0), (1, 2)]),
         ops.pad(x, [(0, 0), (1, 2), (3, 1)], value=7),
         ops.pad(x, [(0, 0), (1, 1), (2, 2)], "reflect"),
         primitives.view(x, shape, lambda i, j, k: (i, j, (k * 5 + j) // 3 % shape[2])),
@@ -99,6 +101,14 @@ def test_records_are_loaded_in_fours_and_stored_in_pairs(arch, count):
         return ops.stack([ops.sin(a * b - c) + ops.cos(d), ops.flip(ops.sin(d) + ops.cos(e), -1)], -1)
 
     check(mixed, [normal(3, count, 6)], arch=arch)
+
+
+@each_isa
+def test_two_rows_are_interleaved_without_a_scatter(arch):
+    def interleaved(x, y):
+        return ops.reshape(ops.stack([x, y], -1), (5, 96)) / 3
+
+    assert "vstore_pairs" in check(interleaved, [normal(5, 48), normal(5, 48) + 1], arch=arch).source
 
 
 @each_isa

@@ -202,6 +202,14 @@ typedef struct {
     vf32 at[4];
 } vfour;
 
+#if LANES == 8
+INLINE vf32 vload_halves(const f32 *low, const f32 *high) {
+    vf32 x;
+    __asm__("vmovups %1, %x0; vinsertf128 $1, %2, %0, %0" : "=x"(x) : "m"(*(const quarter *)low), "m"(*(const quarter *)high));
+    return x;
+}
+#endif
+
 /* Transposes each 4 × 4 square that four vectors make. */
 INLINE vfour vtranspose_fours(vfour x) {
     vi32 base = LANE_IDS & ~3, singles = base + (LANE_IDS >> 1 & 1) + (LANE_IDS & 1) * LANES;
@@ -245,7 +253,7 @@ INLINE vfour vgather_4(const f32 *p, const places *at) {
         __asm__("vmovups %1, %x0; vinsertf32x4 $1, %2, %0, %0; vinsertf32x4 $2, %3, %0, %0; vinsertf32x4 $3, %4, %0, %0"
                 : "=v"(x.at[i]) : "m"(PIXEL(i)), "m"(PIXEL(i + 4)), "m"(PIXEL(i + 8)), "m"(PIXEL(i + 12)));
 #elif LANES == 8
-        __asm__("vmovups %1, %x0; vinsertf128 $1, %2, %0, %0" : "=x"(x.at[i]) : "m"(PIXEL(i)), "m"(PIXEL(i + 4)));
+        x.at[i] = vload_halves(p + at->each[i], p + at->each[i + 4]);
 #else
         x.at[i] = PIXEL(i);
 #endif
@@ -254,10 +262,19 @@ INLINE vfour vgather_4(const f32 *p, const places *at) {
     return vtranspose_fours(x);
 }
 
-/* Every other element. The second load ends at the last element that is wanted. */
-INLINE vf32 vload_even_f32(const f32 *p) {
-    return vpick(vload_f32(p), vload_f32(p + LANES - 1), 2 * LANE_IDS - (2 * LANE_IDS >= LANES));
+/* Every other element, with `way` 1 from `p` on and with -1 back from it. No load passes the last one that is wanted. */
+INLINE vf32 vload_alternate(const f32 *p, int way) {
+    p -= way > 0 ? 0 : 2 * (LANES - 1);
+#if LANES == 8
+    /* Loads place the halves, because shuffles across them are slow. */
+    vf32 a = vload_halves(p + 4 - 4 * way, p + 4 + 4 * way), b = vload_halves(p + 7 - 4 * way, p + 7 + 4 * way);
+    return vpick(a, b, way > 0 ? (vi32){0, 2, 9, 11, 4, 6, 13, 15} : (vi32){11, 9, 2, 0, 15, 13, 6, 4});
+#else
+    vi32 at = 2 * (way > 0 ? LANE_IDS : LANES - 1 - LANE_IDS);
+    return vpick(vload_f32(p), vload_f32(p + LANES - 1), at - (at >= LANES));
+#endif
 }
+INLINE vf32 vload_even_f32(const f32 *p) { return vload_alternate(p, 1); }
 INLINE vf32 vload_even_where_f32(const f32 *p, vboolean m) {
     if (vall(m)) return vload_even_f32(p);
     vf32 bits = (vf32)vbits(m), off = {0};
@@ -271,6 +288,10 @@ INLINE vf32 vreversed(vf32 x) { return vpick(x, x, LANES - 1 - LANE_IDS); }
 INLINE vf32 vload_back_f32(const f32 *p) { return vreversed(vload_f32(p - (LANES - 1))); }
 INLINE vf32 vload_back_where_f32(const f32 *p, vboolean m) {
     return vreversed(vload_where_f32(p - (LANES - 1), vmask((vi32)vreversed((vf32)vbits(m)))));
+}
+INLINE vf32 vload_even_back_f32(const f32 *p) { return vload_alternate(p, -1); }
+INLINE vf32 vload_even_back_where_f32(const f32 *p, vboolean m) {
+    return vreversed(vload_even_where_f32(p - 2 * (LANES - 1), vmask((vi32)vreversed((vf32)vbits(m)))));
 }
 
 /* Each element `count` times. */

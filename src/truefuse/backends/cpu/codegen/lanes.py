@@ -49,6 +49,19 @@ def repeats(load: Load, var: Var, lanes: int) -> int | None:
     return next((count for count in (2, 4, 8) if count < lanes and varying == var // count), None)
 
 
+def interleaved(stores: Sequence[Store], var: Var, lanes: int) -> dict[Store, Store | None]:
+    """The stores that fill memory in turn along `var`, two by two. The lower maps to the higher, and that to None."""
+    places = {(x.arg, x.offset, x.mask): x for x in stores if x.arg.dtype is DType.F32 and x.combine == "set"}
+    pairs: dict[Store, Store | None] = {}
+    for low in places.values() if len(places) == len(stores) else ():
+        high = places.get((low.arg, low.offset + 1, low.mask))
+        if high is None or low in pairs or high in pairs:
+            continue
+        if low.mask is body.TRUE and stride(low.offset, var, lanes) == 2:
+            pairs[low], pairs[high] = high, None
+    return pairs
+
+
 def fits_int32(size: Size) -> bool:
     """Whether `size` can be computed in 32 bits. Sums and products may wrap on the way, but other operands not."""
     parts = [size, *(operand for atom in sym.atoms(size) for operand in atom.operands)]
@@ -130,7 +143,7 @@ def cost(item: Scalar | Store, var: Var | None, lanes: int) -> float:
         step = stride(item.offset, var, lanes)
         if step == 1 or (step == 0 and isinstance(item, Load)):
             return 1 if item.arg.dtype in NATIVE else 2
-        if step in (2, -1) and isinstance(item, Load) and item.arg.dtype is DType.F32:
+        if step in (2, -1, -2) and isinstance(item, Load) and item.arg.dtype is DType.F32:
             return 3
         if step is None and isinstance(item, Load) and repeats(item, var, lanes):
             return 1.5

@@ -88,17 +88,27 @@ def _best_nest(kernel: Loops, cpu: Cpu) -> Nest:
         own |= dict.fromkeys(over, lanes.best_variable(items, over, cpu.lanes))
     nests, fours = [], {load for load, (count, _) in neighbours.runs(kernel).items() if count == 4}
     for along in (*reversed(kernel.outer), None):
+        shared = set() if along is None else _shared_accesses(kernel, fours, along, cpu.lanes)
         for last in reversed(kernel.outer):
             order = (*(var for var in kernel.outer if var is not last), last)
-            total = sum(_total_cost(item, order, along, own, cpu, item in fours) for item in items)
+            total = sum(_total_cost(item, order, along, own, cpu, item in shared) for item in items)
             total += sum(_latency(over, order, along, own, cpu.lanes) for over in rows if over)
             # The scheduler's order suits the memory system in ways that this estimate does not see.
             nests.append(Nest(order, along, total * (1 if order == kernel.outer else 1.25)))
     return min(nests, key=lambda nest: nest.cost, default=Nest((), None, 0))
 
 
+def _shared_accesses(kernel: Loops, fours: set[Load], along: Var, width: int) -> set[Load | Store]:
+    """Those that are made together and shuffled. Pairs of stores are no reason to take on gathers, which are slow."""
+    shared: set[Load | Store] = {load for load in fours if typical_step(load.offset, along) >= 4}
+    others = (x for x in kernel.nodes if isinstance(x, Load) and x not in shared)
+    if all(lanes.cost(load, along, width) <= 3 for load in others):
+        shared.update(lanes.interleaved(kernel.stores, along, width))
+    return shared
+
+
 def _total_cost(
-    item: Scalar | Store, order: Vars, along: Var | None, own: dict[Var, Var | None], cpu: Cpu, is_in_run: bool
+    item: Scalar | Store, order: Vars, along: Var | None, own: dict[Var, Var | None], cpu: Cpu, is_shared: bool
 ) -> float:
     """What one node or store costs over the whole kernel. `own` has the lanes that inner loops would choose."""
     width = cpu.lanes
@@ -112,7 +122,6 @@ def _total_cost(
         each += _PARTIAL_STORE
     if isinstance(item, Load | Store) and depth and sym.hint(item.arg.size) * item.arg.dtype.itemsize > cpu.l1_bytes:
         each += _miss_cost(item, (*order[:depth], *inner), along, cpu)
-    is_shared = is_in_run and isinstance(item, Load) and along is not None and typical_step(item.offset, along) >= 4
     return repeats * each / (4 if is_shared else 1)
 
 

@@ -18,7 +18,7 @@ from truefuse.schedule.body import Apply, Checked, Const, Fold, Index, Indirect,
 from truefuse.schedule.kernel import Kernel, Store
 
 F32, I32, I64, BOOL = DType.F32, DType.I32, DType.I64, DType.BOOL
-_LOADS = {1: "vload", 2: "vload_even", -1: "vload_back"}
+_LOADS = {1: "vload", 2: "vload_even", -1: "vload_back", -2: "vload_even_back"}
 """By the step from lane to lane."""
 _AHEAD_BYTES = 2048
 _ADDITION_LATENCY, _MANY_TERMS = 6, 16
@@ -83,19 +83,13 @@ class VectorWriter(Writer):
 
     def store_all(self, stores: Sequence[Store]) -> None:
         """Two that interleave, as the parts of complex numbers do, are made together."""
-        places = {(x.arg, x.offset, x.mask): x for x in stores if x.arg.dtype is F32 and x.combine == "set"}
-        pairs: dict[Store, Store | None] = {}
-        for low in places.values() if len(places) == len(stores) else ():
-            high, block = places.get((low.arg, low.offset + 1, low.mask)), self._lanes_of(low.vars)
-            if high is None or block is None or block.along is None or low in pairs or high in pairs:
-                continue
-            if low.mask is body.TRUE and lanes.stride(low.offset, block.along, self.width) == 2:
-                pairs[low], pairs[high] = high, None
+        block = self._lanes_of(frozenset[Var]().union(*(store.vars for store in stores)))
+        pairs = lanes.interleaved(stores, block.along, self.width) if block and block.along is not None else {}
         for store in stores:
             if store not in pairs:
                 self.store(store)
             elif high := pairs[store]:
-                live = (block := self._lanes_of(store.vars)) and block.live
+                live = block and block.live
                 values = f"{self.vector(store.value)}, {self.vector(high.value)}"
                 self.line(
                     f"vstore_pairs({self.address(store.arg, store.offset)}, {values}, {live or 'vsplat_boolean(1)'});"
