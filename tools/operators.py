@@ -47,7 +47,7 @@ model. `torch.export.export` by itself fixes those sizes.
 - A NaN or an infinity in an attention key does no harm if a boolean or a causal mask hides it, or if a GPU skips its
   whole block as masked, even where eager gives NaN. Nor, on a CPU, does one in a value that a causal mask hides.
 - One in a convolution's filter may or may not be multiplied by the padding, as between eager's own kernels. One in a
-  Fourier transform's input spoils both parts of every bin.
+  Fourier transform's input may spoil both parts of every bin.
 - At padded positions `nn.TransformerEncoder` gives what eager gives under `torch.no_grad()`. An export of your own
   holds PyTorch's path for training.
 - For a few operators PyTorch traces other strides than its kernels give. Verification corrects them, so with

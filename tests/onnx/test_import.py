@@ -247,6 +247,21 @@ def test_recurrent_layers_with_lengths(operator, gates, attributes, more):
     assert_imports_right(model, {"x": normal(5, 3, 2), "lengths": np.array([5, 0, 3], np.int32)})
 
 
+@pytest.mark.parametrize("length", [23, 50, 94])
+def test_a_transform_cuts_or_pads_to_its_length(length):
+    text = f"""g (float[2,52,3,1] x, float[2,30,3,2] z) => (float[] whole, float[] half, float[] back) {{
+        n = Constant<value = int64 {{{length}}}>()
+        whole = DFT<axis = 1>(x, n)
+        half = DFT<axis = 1, onesided = 1>(x, n)
+        back = DFT<axis = 1, onesided = 1, inverse = 1>(z, n)
+    }}"""
+    x, z = normal(2, 52, 3, 1), normal(2, 30, 3, 2)
+    whole, half, back = interpreted(parse(text, 17), {"x": x, "z": z})
+    np.testing.assert_allclose(whole @ [1, 1j], np.fft.fft(x[..., 0], length, 1), atol=1e-5)
+    np.testing.assert_allclose(half @ [1, 1j], np.fft.rfft(x[..., 0], length, 1), atol=1e-5)
+    np.testing.assert_allclose(back[..., 0], np.fft.irfft(z @ [1, 1j], length, 1), atol=1e-6)
+
+
 def test_a_long_transform_is_split():
     x = normal(2, 1200, 2)
     (y,) = interpreted(parse("g (float[2,1200,2] x) => (float[] y) { y = DFT(x) }", 20), {"x": x})

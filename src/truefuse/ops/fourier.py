@@ -1,124 +1,124 @@
-"""The discrete Fourier transform. A complex tensor is a pair of real ones.
+"""The discrete Fourier transform. A complex tensor is a pair of real ones, and nothing is scaled.
 
-A fixed length with small factors takes a few elementwise stages of butterflies. Any other takes matrix products.
+Real signals have symmetries that halve the work. What is left is a complex transform, from `complex_fourier`.
 """
 
 from __future__ import annotations
 
-import functools
-import math
+from collections.abc import Sequence
+from typing import TypeGuard
 
-from truefuse.ir import DType, Size, Value, sym
-from truefuse.ops import butterflies
+from truefuse.ir import Op, Size, Value, sym
 from truefuse.ops.butterflies import Point
-from truefuse.ops.creation import cast, full, iota
-from truefuse.ops.elementwise import cos, sin, where
-from truefuse.ops.linalg import matmul
-from truefuse.ops.shape import concat, flip, narrow, reshape, select, swapaxes, view
+from truefuse.ops.complex_fourier import LARGEST_RADIX, cost, fitted, transform, turns
+from truefuse.ops.creation import arange, cast, iota, positions, zeros
+from truefuse.ops.elementwise import where
+from truefuse.ops.shape import flip, moveaxis, narrow, normalize_axes, replaced, reshape, stack, view
 
-__all__ = ["dft"]
+__all__ = ["dft", "inverse_real_dft"]
 
-_LONGEST_DIRECT = 512
-_LARGEST_RADIX = 20
-"""The butterflies of one stage must fit in one kernel."""
+_SHORTEST_MIRRORED = 48
+"""In a shorter row, copying half of the bins takes longer than computing them."""
 
 
 def dft(
-    real: Value, imaginary: Value | None, length: Size, count: Size, inverse: bool = False, exact: bool = False
+    real: Value,
+    imaginary: Value | None,
+    axes: Sequence[int],
+    inverse: bool = False,
+    onesided: bool = False,
+    exact: bool = False,
 ) -> tuple[Value, Value]:
-    """The first `count` bins along the last axis, which is cut or padded with zeros to `length`. Nothing is scaled.
+    """If `onesided`, the last of `axes` stops at the middle bin.
 
     If `exact`, matrix products are in float64, which a GPU never rounds to TF32.
     """
-    if not isinstance(length, int) or not _radices(length):
-        wide = DType.F64 if exact else real.dtype
-        a, b = _by_products(
-            cast(real, wide), None if imaginary is None else cast(imaginary, wide), length, count, inverse
-        )
-        return cast(a, real.dtype), cast(b, real.dtype)
-    shape = (*real.shape[:-1], length)
-    a, b = (full(shape, 0, real.dtype) if x is None else view(x, shape, lambda *i: i, 0) for x in (real, imaginary))
-    if imaginary is None and length % 2 == 0 and length > _LARGEST_RADIX and sym.always_le(count, length // 2 + 1):
-        a, b = _of_real(a, length // 2, inverse)
-    else:
-        a, b = _in_stages(Point(a, b), length, inverse)
-    return narrow(a, -1, 0, count), narrow(b, -1, 0, count)
+    *others, last = normalize_axes(axes, real.ndim)
+    length = real.shape[last]
+    count = length // 2 + 1 if onesided else length
+    if (imaginary is None or _is_zero(imaginary)) and (onesided or sym.hint(length) >= _SHORTEST_MIRRORED):
+        half = _moved(_of_real(moveaxis(real, last, -1), inverse, exact), -1, last)
+        half = _along(half, others, inverse, exact)
+        return half if onesided else _mirrored(half, others, last, length)
+    x = Point(real, zeros(real.shape, real.dtype) if imaginary is None else imaginary)
+    a, b = _along(x, [*others, last], inverse, exact)
+    return narrow(a, last, 0, count), narrow(b, last, 0, count)
 
 
-@functools.cache
-def _radices(length: int) -> tuple[int, ...]:
-    """The fewest factors, and of those the most even, in rising order. There are none if a prime is too large."""
-    if length <= _LARGEST_RADIX:
-        return (length,) if length > 1 else ()
-    rests = ((radix, _radices(length // radix)) for radix in range(2, _LARGEST_RADIX + 1) if length % radix == 0)
-    found = (tuple(sorted((radix, *rest))) for radix, rest in rests if rest)
-    return min(found, key=lambda radices: (len(radices), sum(radices)), default=())
+def inverse_real_dft(real: Value, imaginary: Value, axes: Sequence[int], length: Size, exact: bool = False) -> Value:
+    """The real signal that has `length` along the last of `axes`, where its spectrum starts with these bins."""
+    *others, last = axes
+    x = _moved(_along(Point(real, imaginary), others, True, exact), last, -1)
+    return moveaxis(_to_real(x, length, exact), -1, last)
 
 
-def _in_stages(x: Point, length: int, inverse: bool) -> Point:
-    """Stockham's order. After a stage, `x` is [done, rest]: transforms of `done` points that lie `rest` apart."""
-    lead, done = x.real.shape[:-1], 1
-    for radix in _radices(length):
-        rest = length // done // radix
-        parts = [reshape(part, (*lead, done, radix, rest)) for part in x]
-        points = [Point(*(select(part, -2, j) for part in parts)) for j in range(radix)]
-        for j in range(1, radix if done > 1 else 0):
-            points[j] = points[j].times(
-                *_turns(iota((done, 1), lambda k, _: k) * j, done * radix, inverse, x.real.dtype)
-            )
-        bins = butterflies.transform(points, 1 if inverse else -1)
-        both = concat([reshape(part, (*lead, done * rest)) for parts in zip(*bins) for part in parts], -1)
-        x, done = Point(narrow(both, -1, 0, length), narrow(both, -1, length, length)), done * radix
+def _along(x: Point, axes: Sequence[int], inverse: bool, exact: bool) -> Point:
+    for axis in reversed(axes):
+        x = _moved(transform(*_moved(x, axis, -1), x.real.shape[axis], inverse, exact), -1, axis)
     return x
 
 
-def _of_real(x: Value, half: int, inverse: bool) -> Point:
-    """Bins 0 to `half`, from one transform that has the even elements as real parts and the odd ones as imaginary."""
-    z = _in_stages(Point(narrow(x, -1, 0, half, 2), narrow(x, -1, 1, half, 2)), half, inverse)
-    shape = (*x.shape[:-1], half + 1)
-    a, b = (view(part, shape, lambda *i: (*i[:-1], sym.mod(i[-1], half))) for part in z)
-    mirrored_a, mirrored_b = (flip(part, -1) for part in (a, b))
-    bins = iota((half + 1,), lambda k: k)
-    c, s = _turns(bins, 2 * half, inverse, x.dtype)
+def _moved(x: Point, source: int, destination: int) -> Point:
+    return Point(*(moveaxis(part, source, destination) for part in x))
+
+
+def _is_zero(x: Value) -> bool:
+    """As the imaginary part is of a real tensor that was made complex."""
+    while x.node.op in (Op.RESHAPE, Op.TRANSPOSE) or (x.node.op is Op.VIEW and not x.node["fill"]):
+        x = x.node.inputs[0]
+    return x.node.op is Op.FULL and x.node["value"] == 0
+
+
+def _of_real(x: Value, inverse: bool, exact: bool) -> Point:
+    """The bins up to the middle one."""
+    length, half = x.shape[-1], x.shape[-1] // 2
+    if not _can_be_halved(length):
+        a, b = transform(x, None, half + 1, inverse, exact)
+        # The two ends are real, which rounding may hide.
+        return Point(a, where(iota((half + 1,), lambda k: sym.mod(2 * k, length)) > 0, b, 0))
+    # The even elements serve as real parts, and the odd ones as imaginary.
+    z = transform(narrow(x, -1, 0, half, 2), narrow(x, -1, 1, half, 2), half, inverse, exact)
+    wrapped = (view(part, (*x.shape[:-1], half + 1), lambda *i: (*i[:-1], sym.mod(i[-1], half))) for part in z)
+    bins = arange(half + 1)
+    c, s = turns(bins, length, inverse, x.dtype)
     # The last bin is real, but the sine of a rounded π is not zero.
-    s = where(bins < half, s, 0)
-    both = Point(a + mirrored_a, b - mirrored_b).plus(Point(b + mirrored_b, mirrored_a - a).times(c, s))
-    return Point(both.real * 0.5, both.imaginary * 0.5)
+    a, b = _mixed_with_mirror(Point(*wrapped), c, where(bins < half, s, 0))
+    return Point(a * 0.5, b * 0.5)
 
 
-def _by_products(real: Value, imaginary: Value | None, length: Size, count: Size, inverse: bool) -> tuple[Value, Value]:
-    lead = real.shape[:-1]
-    rows = _factor(length) if isinstance(length, int) and length > _LONGEST_DIRECT else 1
-    if rows == 1:
-        used = sym.minimum(real.shape[-1], length)
-        c, s = _roots(used, count, length, inverse, real.dtype)
-        a = narrow(real, -1, 0, used)
-        if imaginary is None:
-            return matmul(a, c), matmul(a, s)
-        b = narrow(imaginary, -1, 0, used)
-        return matmul(a, c) - matmul(b, s), matmul(a, s) + matmul(b, c)
-
-    # Cooley and Tukey: transform the interleaved subsequences, twist, and transform across them.
-    def interleaved(x: Value) -> Value:
-        return view(x, (*lead, rows, columns), lambda *i: (*i[:-2], i[-1] * rows + i[-2]), 0)
-
-    columns = length // rows
-    a, b = dft(interleaved(real), None if imaginary is None else interleaved(imaginary), columns, columns, inverse)
-    c, s = _roots(rows, columns, length, inverse, real.dtype)
-    across = dft(swapaxes(a * c - b * s, -1, -2), swapaxes(a * s + b * c, -1, -2), rows, rows, inverse)
-    a, b = (narrow(reshape(swapaxes(part, -1, -2), (*lead, length)), -1, 0, count) for part in across)
-    return a, b
+def _to_real(x: Point, length: Size, exact: bool) -> Value:
+    half, inner = length // 2, (length - 1) // 2
+    a, bins = fitted(x.real, half + 1), arange(half + 1)
+    # The two ends are real, whatever their imaginary parts hold.
+    b = view(narrow(fitted(x.imaginary, inner + 1), -1, 1, inner), a.shape, lambda *i: (*i[:-1], i[-1] - 1), 0)
+    if not _can_be_halved(length) or cost(length // 2) > 2 * cost(length):
+        # Each bin between the ends stands for its mirror image too.
+        weight = cast((bins > 0) & (bins <= inner), a.dtype) + 1
+        return transform(a * weight, b * weight, length, True, exact, length).real
+    c, s = turns(bins, length, True, a.dtype)
+    pairs = transform(*_mixed_with_mirror(Point(a, b), -c, -s), half, True, exact, half)
+    return reshape(stack(pairs, -1), (*a.shape[:-1], length))
 
 
-def _factor(length: int) -> int:
-    return next(factor for factor in range(math.isqrt(length), 0, -1) if length % factor == 0)
+def _can_be_halved(length: Size) -> TypeGuard[int]:
+    """A length that one stage takes is left whole."""
+    return isinstance(length, int) and length % 2 == 0 and length > LARGEST_RADIX
 
 
-def _roots(rows: Size, columns: Size, length: Size, inverse: bool, dtype: DType) -> tuple[Value, Value]:
-    # The product is reduced as an integer, so that the angle keeps all its digits.
-    return _turns(iota((rows, columns), lambda j, k: sym.mod(j * k, length)), length, inverse, dtype)
+def _mixed_with_mirror(z: Point, c: Value, s: Value) -> Point:
+    """Leads from the spectrum of a signal's pairs to twice that of the signal, and with other turns back again."""
+    a, b = (flip(part, -1) for part in z)
+    return Point(z.real + a, z.imaginary - b).plus(Point(z.imaginary + b, a - z.real).times(c, s))
 
 
-def _turns(steps: Value, length: Size, inverse: bool, dtype: DType) -> tuple[Value, Value]:
-    angle = cast(steps, DType.F64) * (math.tau if inverse else -math.tau) / length
-    return cast(cos(angle), dtype), cast(sin(angle), dtype)
+def _mirrored(half: Point, others: Sequence[int], last: int, length: Size) -> Point:
+    """The whole spectrum of a real signal, in which bins that are opposite along every axis are conjugates."""
+    shape = replaced(half.real.shape, last, length)
+
+    def source(*index: Size) -> Sequence[Size]:
+        sign = 1 - 2 * sym.clamp(index[last] - length // 2, 0, 1)
+        at = [sym.mod(sign * i, shape[axis]) if axis in others else i for axis, i in enumerate(index)]
+        return replaced(at, last, sym.minimum(index[last], length - index[last]))
+
+    a, b = (view(part, shape, source) for part in half)
+    return Point(a, where(positions(shape, last) > length // 2, -b, b))

@@ -226,48 +226,31 @@ def matmul(a: Complex, b: Complex) -> Complex:
     return _bilinear(ops.matmul, a, b)
 
 
-def _transform(x: Complex | Value, axis: int, count: Size | None, inverse: bool) -> Complex:
-    """Eager's FFT keeps every digit, whether or not products may be rounded to TF32."""
-    parts = [
-        ops.widen(ops.moveaxis(part, axis, -1)) for part in leaves([x.real, x.imag] if isinstance(x, Complex) else x)
-    ]
-    length = parts[0].shape[-1]
-    result = ops.dft(
-        parts[0], parts[1] if len(parts) > 1 else None, length, length if count is None else count, inverse, exact=True
-    )
-    return Complex(*(ops.moveaxis(part, -1, axis) for part in result))
-
-
 def _normalised(x: Value, sizes: Sequence[Size], mode: int, dtype: DType) -> Value:
     count = as_value(sym.product(sizes), x.dtype)
     return ops.cast((x, x / ops.sqrt(count), x / count)[mode], dtype)
 
 
+def _spectrum(
+    x: Complex | Value, axes: Sequence[int], mode: int, dtype: DType, inverse: bool = False, onesided: bool = False
+) -> Complex:
+    real, imag = (ops.widen(x.real), ops.widen(x.imag)) if isinstance(x, Complex) else (ops.widen(x), None)
+    # Eager's FFT keeps every digit, whether or not products may be rounded to TF32.
+    parts = ops.dft(real, imag, axes, inverse, onesided, exact=True)
+    return Complex(*(_normalised(part, [real.shape[axis] for axis in axes], mode, dtype) for part in parts))
+
+
 @with_complex("_fft_c2c")
-def fft(x: Any, axes: Sequence[int], mode: int, forward: bool, *, call: TracedCall) -> Complex:
-    sizes = [(x.real if isinstance(x, Complex) else x).shape[axis] for axis in axes]
-    for axis in reversed(axes):
-        x = _transform(x, axis, call.shape()[axis], not forward)
-    return Complex(*(_normalised(part, sizes, mode, call.dtype()) for part in (x.real, x.imag)))
+def fft(x: Complex, axes: Sequence[int], mode: int, forward: bool, *, call: TracedCall) -> Complex:
+    return _spectrum(x, axes, mode, call.dtype(), inverse=not forward) if axes else Complex(x.real, x.imag)
 
 
 @with_complex("_fft_r2c")
-def real_fft(x: Value, axes: Sequence[int], mode: int, _onesided: bool, *, call: TracedCall) -> Complex:
-    return fft(x, axes, mode, True, call=call)
+def real_fft(x: Value, axes: Sequence[int], mode: int, onesided: bool, *, call: TracedCall) -> Complex:
+    return _spectrum(x, axes, mode, call.dtype(), onesided=onesided)
 
 
 @with_complex("_fft_c2r")
 def inverse_real_fft(x: Complex, axes: Sequence[int], mode: int, length: Size, *, call: TracedCall) -> Value:
-    *others, last = axes
-    for axis in others:
-        x = _transform(x, axis, None, True)
-    # Each bin between the two ends stands for its mirror image too.
-    bins = ops.arange(sym.minimum(x.real.shape[last], length // 2 + 1))
-    weight = ops.cast((bins > 0) & (2 * bins < length), x.real.dtype.wide) + 1
-    real, imag = (
-        ops.widen(ops.narrow(ops.moveaxis(part, last, -1), -1, 0, bins.size)) * weight for part in (x.real, x.imag)
-    )
-    # The two ends are real, whatever their imaginary parts hold.
-    imag = ops.where(weight > 1, imag, 0.0)
-    signal = ops.moveaxis(ops.dft(real, imag, length, length, True, exact=True)[0], -1, last)
+    signal = ops.inverse_real_dft(ops.widen(x.real), ops.widen(x.imag), axes, length, exact=True)
     return _normalised(signal, [signal.shape[axis] for axis in axes], mode, call.dtype())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from truefuse import ops
@@ -9,24 +10,24 @@ from truefuse.errors import GraphError
 from truefuse.frontends.onnx.context import Context
 from truefuse.frontends.onnx.registry import converts
 from truefuse.frontends.onnx.types import holder
-from truefuse.ir import DType, Size, Value, sym
+from truefuse.ir import DType, Size, Value
 
 
 def _transform(cx: Context, x: Value, axis: int, length: Size | None, inverse: bool, onesided: bool) -> Value:
     if axis == x.ndim - 1 or (width := cx.static(x.shape[-1], "the last axis")) not in (1, 2):
         raise GraphError(f"axis {axis} of {x} is not a real or a complex signal")
-    real, *imaginary = (ops.moveaxis(ops.select(ops.widen(x), -1, i), axis, -1) for i in range(width))
-    size = real.shape[-1]
-    if inverse and onesided:
-        length = 2 * (size - 1) if length is None else length
-        # Every bin but the first and the middle one stands for its mirror image too.
-        counts = ops.iota((size,), lambda k: sym.clamp(length - 2 * k + 1, 0, 2) - sym.maximum(1 - k, 0))
-        real, *imaginary = (part * ops.cast(counts, real.dtype) for part in (real, *imaginary))
-    length = size if length is None else length
+    if length is None:
+        length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     ops.assume_le(1, length, "the length of a transform must be positive")
-    count = length // 2 + 1 if onesided and not inverse else length
-    parts = ops.dft(real, next(iter(imaginary), None), length, count, inverse)[: 1 if inverse and onesided else 2]
-    return ops.cast(ops.stack([ops.moveaxis(y / length if inverse else y, -1, axis) for y in parts], -1), x.dtype)
+    padded = ops.view(ops.widen(x), (*x.shape[:axis], length, *x.shape[axis + 1 :]), lambda *i: i, 0)
+    real = ops.select(padded, -1, 0)
+    imaginary = ops.select(padded, -1, 1) if width == 2 else ops.zeros(real.shape, real.dtype)
+    parts: Sequence[Value]
+    if inverse and onesided:
+        parts = [ops.inverse_real_dft(real, imaginary, [axis], length)]
+    else:
+        parts = ops.dft(real, imaginary, [axis], inverse, onesided)
+    return ops.cast(ops.stack([y / length if inverse else y for y in parts], -1), x.dtype)
 
 
 @converts("DFT")
