@@ -26,6 +26,10 @@ from truefuse.pytorch.save.loaded import engine_nodes
 from truefuse.torch_internals.export import aot_inductor_package
 
 _SHIM = Path(__file__).with_name("aoti_shim.hpp")
+_FORWARDING = """;
+#define aoti_torch_cpu_execute_engine(...) truefuse_execute(this->device_idx_, stream, __VA_ARGS__)
+int truefuse_declarations_end()"""
+"""Inductor takes the operator for a CPU's, as its first argument is there, and so does not select the run's stream."""
 
 
 def write_package(module: CompiledModule, exported: ExportedProgram, file: BinaryIO, configs: Any) -> None:
@@ -38,7 +42,7 @@ def write_package(module: CompiledModule, exported: ExportedProgram, file: Binar
             device = "" if children[0].engine.target.on_host else "#define USE_CUDA\n"
             source = f'{device}#include "{_SHIM.name}"\nextern "C" {declaration} {body}'
             _compile(source, Path(folder, "truefuse_shim.o"))
-            configs["aot_inductor.custom_ops_to_c_shims"] = {EXECUTE: [declaration]}
+            configs["aot_inductor.custom_ops_to_c_shims"] = {EXECUTE: [declaration + _FORWARDING]}
             configs["aot_inductor.custom_op_libs"] = [":truefuse_shim.o", f":{native.object_file().name}"]
             # Inductor takes the names of libraries but no folder to find them in, and writes strings unescaped.
             folders = filter(None, [folder, str(native.LIB), os.environ.get("LIBRARY_PATH")])
@@ -80,14 +84,14 @@ def _shim(child: TorchTensorRTModule) -> tuple[str, str]:
     results = [f"{{{position}, aoti_torch_dtype_{engine.outputs[position].dtype.value}}}" for position in outputs]
     places = [f"result{number}" for number in range(len(outputs))]
     declaration = (
-        f"AOTITorchError aoti_torch_{engine.target.kind}_execute_engine(AtenTensorHandle file, const char *, "
+        "AOTITorchError truefuse_execute(int32_t gpu, void *stream, AtenTensorHandle file, const char *, "
         "const int64_t *sizes, int64_t, const AtenTensorHandle *tensors, int64_t, "
         f"{', '.join(f'AtenTensorHandle *{x}' for x in places)})"
     )
     has_checks = int(bool(engine.plan.checks))
     body = f"""{{
-        static Package &package = *new Package(file, {{{", ".join(inputs)}}}, {{{", ".join(results)}}}, {has_checks});
-        package.run(sizes, tensors, {{{", ".join(places)}}});
+        static Package &package = *new Package(file, gpu, {{{", ".join(inputs)}}}, {{{", ".join(results)}}}, {has_checks});
+        package.run(Place(gpu, stream), sizes, tensors, {{{", ".join(places)}}});
         return AOTI_TORCH_SUCCESS;
     }}"""
     return declaration, body

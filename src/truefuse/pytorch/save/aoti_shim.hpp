@@ -34,18 +34,24 @@ template <typename T> T ask(AOTITorchError (*getter)(AtenTensorHandle, T *), Ate
     return answer;
 }
 
-// Where PyTorch is working: on the CPU, or on the current stream of the current GPU.
+// Where a call works: on the CPU, or on a stream of a GPU, which is PyTorch's current one while this lasts.
 struct Place {
+#ifdef USE_CUDA
+    int32_t type = aoti_torch_device_type_cuda(), index;
+    void *stream;
+    CUDAStreamGuardHandle guard;
+
+    Place(int32_t gpu, void *given) : index(gpu), stream(given) {
+        require(aoti_torch_create_cuda_stream_guard(stream, index, &guard));
+    }
+    ~Place() { aoti_torch_delete_cuda_stream_guard(guard); }
+#else
     int32_t type = aoti_torch_device_type_cpu(), index = 0;
     void *stream = nullptr;
 
-    Place() {
-#ifdef USE_CUDA
-        type = aoti_torch_device_type_cuda();
-        require(aoti_torch_get_current_device_index(&index));
-        require(aoti_torch_get_current_cuda_stream(index, &stream));
+    Place(int32_t, void *) {}
 #endif
-    }
+    Place(const Place &) = delete;
 
     bool can_read(AtenTensorHandle tensor) const {
         int32_t own = ask(aoti_torch_get_device_type, tensor);
@@ -92,8 +98,8 @@ void set_input(truefuse_context *context, const truefuse_binding &binding, int32
 
 class Package {
 public:
-    Package(AtenTensorHandle file, std::vector<Input> inputs, std::vector<Result> results, bool has_checks)
-        : engine_(load(file)), inputs_(std::move(inputs)), results_(std::move(results)), given_(engine_.inputs()),
+    Package(AtenTensorHandle file, int gpu, std::vector<Input> inputs, std::vector<Result> results, bool has_checks)
+        : engine_(load(file, gpu)), inputs_(std::move(inputs)), results_(std::move(results)), given_(engine_.inputs()),
           made_(engine_.outputs()), has_checks_(has_checks) {
         // Sleeping threads run this library's code, so it must stay loaded.
         Dl_info self;
@@ -101,10 +107,8 @@ public:
             dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
     }
 
-    void run(const int64_t *sizes, const AtenTensorHandle *tensors, std::initializer_list<AtenTensorHandle *> returned) {
-        Place place;
-        if (engine_.device() >= 0 && engine_.device() != place.index)
-            throw std::runtime_error("this package has run on another GPU; load it again for this one");
+    void run(const Place &place, const int64_t *sizes, const AtenTensorHandle *tensors,
+             std::initializer_list<AtenTensorHandle *> returned) {
         truefuse::Context context = take_context();
         std::vector<Tensor> kept, results;
         for (size_t i = 0; i < inputs_.size(); i++) {
@@ -128,9 +132,9 @@ public:
     }
 
 private:
-    static truefuse::Engine load(AtenTensorHandle file) {
+    static truefuse::Engine load(AtenTensorHandle file, int gpu) {
         truefuse_options options = TRUEFUSE_DEFAULT_OPTIONS;
-        options.device = Place().index;
+        options.device = gpu;
         void *data = ask(aoti_torch_get_data_ptr, file);
         return truefuse::Engine::from_memory(data, ask(aoti_torch_get_numel, file), options);
     }
