@@ -18,7 +18,7 @@ from truefuse.backends.cuda.tune.in_situ import ModelPrefix
 from truefuse.backends.cuda.tune.launch import dependencies, in_a_row
 from truefuse.backends.cuda.tune.timing_cache import TimingCache
 from truefuse.engine import Engine
-from truefuse.ir import sym
+from truefuse.ir import DType, Tracer, primitives, sym
 from truefuse.pipeline.lower import lower
 from truefuse.schedule.scheduler import schedule
 from truefuse.weights import pack_weights
@@ -74,6 +74,17 @@ def test_a_smooth_grid_is_tuned_apart_from_scattered_ones():
     grids = [random.uniform(-1, 1, shape), random.standard_normal(shape), smooth, smooth * 0.7 + 0.1]
     a, b, c, d = (examples.signature(examples.contents(task, Options(example={"x2": grid}.get))) for grid in grids)
     assert a == b != c == d
+
+
+def test_positions_that_an_earlier_kernel_computes_are_timed_as_they_will_be():
+    with Tracer() as tracer:
+        table, steps = tracer.input("table", DType.F32, (900,)), tracer.input("steps", DType.I32, (300,))
+        outputs = [primitives.gather(table, [primitives.scan(steps, "add", 0)])]
+    *_, task = schedule(tracer.finish(outputs), [])
+    given = np.arange(300, dtype=np.int32) % 3
+    (positions,) = examples.contents(task, Options(example={"steps": given}.get)).values()
+    np.testing.assert_array_equal(positions, given.cumsum())
+    assert not examples.contents(task, Options())
 
 
 def test_timing_in_situ_gives_aligned_places_and_feeds_each_kernel_from_the_last():

@@ -60,7 +60,7 @@ class Pointwise(Template[Loops, Gpu, Rendered]):
         shares_work = (kernel.collides or not is_light) and _shares_work(kernel, last)
         if transposed is None and _skips_along(kernel, last):
             # A thread's vector of results would spread each of its warp's loads over many cache lines.
-            yield from (cls(32 * warps * each, warps, block=x) for warps, each in ((8, 1), (8, 2)) for x in blocks)
+            yield cls(rows=256, warps=8)
         for scale, block in itertools.product(_scales(is_light, points), blocks):
             blocked, copies = dict(block), math.prod(count for _, count in block)
             lanes, most = points / copies, min(vector, _most_per_thread(operations * copies, block))

@@ -55,8 +55,7 @@ class RowReduction(Template[Loops, Gpu, Rendered]):
                 yield cls._tiled(height, min(columns, tile // height), per_thread=16)
             return
         if not is_held and sym.hint(length) > _LONGEST_HELD_ROW and _ragged_row(kernel):
-            tiles = ((4, 16), (2, 8), (8, 16), (8, 32), (4, 8), (4, 32))
-            yield from (cls(1, factor * columns, warps, peeled=True) for factor, warps in tiles)
+            yield from (cls(1, 4 * columns, warps=16, peeled=True), cls(1, 2 * columns, warps=8, peeled=True))
         if not is_held and sym.hint(length) >= 8 * columns and rows <= 8 * gpu.processors:
             yield from (cls(1, 4 * columns, warps=16), cls(1, 2 * columns, warps=16))
 

@@ -81,7 +81,7 @@ class BitonicSort(Template[Sort, Gpu, Rendered]):
             return []
         (rows, _), columns = padded_shape(kernel), _longest(kernel.along)
         height = min(max(512 // columns, 1), rows)
-        counts = dict.fromkeys(min(max(height * columns // (32 * each), 1), 16) for each in (16, 32, 8))
+        counts = dict.fromkeys(min(max(height * columns // (32 * each), 1), 16) for each in (16, 32))
         return [cls(height, warps, doubles) for doubles in (False, True) for warps in counts]
 
     def render(self, kernel: Sort, gpu: Gpu) -> Rendered:
