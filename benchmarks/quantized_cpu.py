@@ -1,7 +1,7 @@
 """One int8 file through truefuse, ONNX Runtime and OpenVINO on the CPU.
 
 ONNX Runtime's quantiser writes it as that project advises: Q/DQ with calibration for convolutions, and dynamic
-quantisation for transformers.
+quantisation for transformers. With --bfloat16, truefuse and OpenVINO are each asked to run the float file in that type.
 """
 
 import argparse
@@ -67,12 +67,13 @@ def runtime(path, feed, threads):
     return lambda: session.run(None, feed)[0]
 
 
-def openvino(path, feed, threads):
+def openvino(path, feed, threads, precision=None):
     # Importing OpenVINO reports to Intel unless this module is missing.
     sys.modules.setdefault("openvino_telemetry", None)
     import openvino as ov
 
     config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    config |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
     request = ov.Core().compile_model(path, "CPU", config).create_infer_request()
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
@@ -90,11 +91,13 @@ def best_seconds(calls, rounds):
     return best
 
 
-def measure(name, folder, threads, rounds):
+def measure(name, folder, threads, rounds, bfloat16):
     floats, levels, feed = write(name, folder)
-    built = truefuse.onnx.build(levels, inputs=feed)
+    path, how = (floats, {"precision": "bfloat16"}) if bfloat16 else (levels, {})
+    built = truefuse.onnx.build(path, inputs=feed, device="cpu", **how)
     calls = {"truefuse": lambda: next(iter(built.engine.run(feed).values()))}
-    calls |= {"ONNX Runtime": runtime(levels, feed, threads), "OpenVINO": openvino(levels, feed, threads)}
+    calls["ONNX Runtime"] = runtime(path, feed, threads)
+    calls["OpenVINO"] = openvino(path, feed, threads, "bf16" if bfloat16 else None)
     want, best = runtime(floats, feed, threads)(), best_seconds(calls, rounds)
     errors = {peer: np.linalg.norm(call() - want) / np.linalg.norm(want) for peer, call in calls.items()}
     cells = [f"{best[peer] * 1e3:.1f} ({errors[peer]:.2f})" for peer in calls]
@@ -108,6 +111,7 @@ def main():
     flags.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     flags.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     flags.add_argument("--rounds", type=int, default=5)
+    flags.add_argument("--bfloat16", action="store_true", help="in place of int8; ONNX Runtime stays in float32")
     flags.add_argument("--files", type=Path, help="a folder in which to keep the models")
     options = flags.parse_args()
     os.environ["TRUEFUSE_NUM_THREADS"] = str(options.threads)
@@ -115,7 +119,8 @@ def main():
     print("|---|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         for name in options.workloads:
-            print(measure(name, options.files or Path(folder), options.threads, options.rounds), flush=True)
+            how = options.threads, options.rounds, options.bfloat16
+            print(measure(name, options.files or Path(folder), *how), flush=True)
 
 
 if __name__ == "__main__":

@@ -21,10 +21,11 @@ _FLOORS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 class Worker:
     def build(self, task):
-        self.task, self.runner = task, None
+        self.task, self.runner, self.workload = task, None, None
         gc.collect()
         torch.set_num_threads(task.threads)
-        workload = workloads.load(task.workload, task.device)
+        # A peer's graph reads the workload's tensors, and does not keep them alive.
+        self.workload = workload = workloads.load(task.workload, task.device)
         workload.dtype = getattr(torch, task.dtype) if task.dtype else workload.dtype
         exact, flops = _reference(workload)
         _allow_tf32(task.tf32)

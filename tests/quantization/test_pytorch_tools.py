@@ -60,6 +60,44 @@ def test_model_optimizer(make, config, share, multiplies_integers):
     assert_stays_narrow(model, x, share, multiplies_integers)
 
 
+def assert_stays_narrow_on_a_gpu(model, x, share):
+    report = truefuse.report(fast := truefuse.compile(model, [x], require_full_compilation=True))
+    assert report.verified and report.engines[0].weight_bytes < share * 4 * sum(p.numel() for p in model.parameters())
+    with torch.no_grad():
+        want = model(x).float()
+    assert (fast(x) - want).norm() < 0.01 * want.norm()
+
+
+def wide_mlp():
+    model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 128)).eval()
+    return model.to("cuda", torch.bfloat16), torch.randn(32, 1024).to("cuda", torch.bfloat16)
+
+
+TORCHAO_ON_A_GPU = {
+    "fp8": (lambda ao: ao.Float8DynamicActivationFloat8WeightConfig(), 0.27),
+    "fp8 by row": (lambda ao: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()), 0.27),
+    "packed int4": (lambda ao: ao.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d"), 0.17),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", TORCHAO_ON_A_GPU)
+def test_torchao_on_a_gpu(name):
+    ao, (model, x), (config, share) = pytest.importorskip("torchao.quantization"), wide_mlp(), TORCHAO_ON_A_GPU[name]
+    ao.quantize_(model, config(ao))
+    assert_stays_narrow_on_a_gpu(model, x, share)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "config", ["NVFP4_DEFAULT_CFG", "MXFP4_DEFAULT_CFG", "MXFP8_DEFAULT_CFG", "MXINT8_DEFAULT_CFG"]
+)
+def test_model_optimizer_in_blocks(config):
+    tool, (model, x) = pytest.importorskip("modelopt.torch.quantization"), wide_mlp()
+    tool.quantize(model, getattr(tool, config), lambda each: each(x))
+    assert_stays_narrow_on_a_gpu(model, x, 0.33)
+
+
 def trained_aware(version):
     ao, (model, x) = torch.ao.quantization, cnn()
     model = nn.Sequential(ao.QuantStub(), *model, ao.DeQuantStub()).train()
