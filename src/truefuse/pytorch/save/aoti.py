@@ -88,9 +88,9 @@ def _shim(child: TorchTensorRTModule) -> tuple[str, str]:
         "const int64_t *sizes, int64_t, const AtenTensorHandle *tensors, int64_t, "
         f"{', '.join(f'AtenTensorHandle *{x}' for x in places)})"
     )
-    has_checks = int(bool(engine.plan.checks))
+    described = f"{{{', '.join(inputs)}}}, {{{', '.join(results)}}}, {int(bool(engine.plan.checks))}"
     body = f"""{{
-        static Package &package = *new Package(file, gpu, {{{", ".join(inputs)}}}, {{{", ".join(results)}}}, {has_checks});
+        static Package &package = *new Package(file, gpu, {described});
         package.run(Place(gpu, stream), sizes, tensors, {{{", ".join(places)}}});
         return AOTI_TORCH_SUCCESS;
     }}"""
