@@ -24,14 +24,27 @@ def short_name(target: Any) -> str:
     return getattr(target, "_opname", "")
 
 
+def dtype_code(dtype: torch.dtype) -> int:
+    """The integer that stands for it in schemas and in TorchScript. An operator gives a dtype back in that form."""
+    return int(torch.ops.aten.promote_types.default(dtype, dtype))
+
+
+_DTYPES = {dtype_code(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}
+
+
+def dtype_of_code(code: int) -> torch.dtype:
+    return _DTYPES[code]
+
+
 def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key)
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, dispatch_key)
 
 
 @functools.cache
 def is_composite(op: OpOverload) -> bool:
     """Whether eager PyTorch runs `op` by calling other operators."""
-    return torch._C._dispatch_has_kernel(op.name()) and has_kernel(op, _COMPOSITE.name)
+    return has_kernel(op, _COMPOSITE.name)
 
 
 def composite_kernel(op: OpOverload) -> Callable[..., Any]:

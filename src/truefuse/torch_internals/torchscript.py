@@ -18,12 +18,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from truefuse.torch_internals.size_limits import line_text
 
 _PLACE = re.compile(r'File "([^"\n]+)", line (\d+)')
-_DTYPES = (
-    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.float32, torch.float64, torch.complex32, torch.complex64, torch.complex128, torch.bool),
-    *(torch.qint8, torch.quint8, torch.qint32, torch.bfloat16),
-)
-"""In the order of `c10::ScalarType`, which saved files rely on."""
 
 
 @dataclass(frozen=True)
@@ -170,15 +164,6 @@ def load_function(data: bytes) -> Callable[..., Any]:
     unit = torch._C.CompilationUnit()
     module = torch._C.import_ir_module_from_buffer(unit, data, None, {}, False)  # type: ignore[call-arg, arg-type]
     return torch.jit._recursive.wrap_cpp_module(module)
-
-
-def dtype_code(dtype: torch.dtype) -> int:
-    """The integer that stands for it in TorchScript."""
-    return _DTYPES.index(dtype)
-
-
-def dtype_of_code(code: int) -> torch.dtype:
-    return _DTYPES[code]
 
 
 def members_of(module: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -9,13 +9,9 @@ from typing import Any
 
 import torch
 
-from truefuse.torch_internals.operators import OpOverload, schema_of, short_name
+from truefuse.torch_internals.operators import OpOverload, dtype_of_code, schema_of, short_name
 
 PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking", "requires_grad"})
-_DTYPE_CODES = (
-    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64),
-    *(torch.complex32, torch.complex64, torch.complex128, torch.bool),
-)
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
     for argument in schema_of(op).arguments:
         kind, default = str(argument.real_type), argument.default_value
         if "ScalarType" in kind and isinstance(default, int):
-            default = _DTYPE_CODES[default]
+            default = dtype_of_code(default)
         written = argument.alias_info is not None and argument.alias_info.is_write
         found.append(Parameter(argument.name, kind, default, argument.kwarg_only, argument.N, argument.is_out, written))
     return tuple(found)

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from truefuse.torch_internals.operators import dtype_code, dtype_of_code
 from truefuse.torch_internals.symbolic import is_surely
-from truefuse.torch_internals.torchscript import dtype_code, dtype_of_code
 
 Function = Callable[..., Any]
 
