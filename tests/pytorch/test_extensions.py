@@ -33,6 +33,22 @@ def test_a_converter_takes_a_custom_operator_into_the_engine(device):
     assert_matches_eager(lambda x: shift(x.t(), 2.0).sin(), [torch.randn(3, 4, device=device)])
 
 
+def test_an_operator_with_one_kernel_for_all_devices_is_checked_on_the_models(device):
+    """Such a kernel may be one for a GPU that takes any address for its own."""
+    seen = set()
+
+    @torch.library.custom_op(f"example::halve_on_{device}", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        seen.add(x.device.type)
+        return x / 2
+
+    halve.register_fake(torch.empty_like)
+    converts = dynamo_tensorrt_converter(getattr(torch.ops.example, f"halve_on_{device}"))
+    converts(lambda ctx, target, args, kwargs, name: args[0] * 0.5)
+    fast = truefuse.compile(Fn(halve), [torch.randn(3, 4, device=device)], require_full_compilation=True)
+    assert seen == {device} and truefuse.report(fast).verification.conversions == 1
+
+
 @pytest.mark.parametrize("validator", [lambda node: node.args[1] > 0, lambda node, settings: node.args[1] > 0])
 def test_a_validator_picks_the_nodes(validator):
     dynamo_tensorrt_converter(SHIFT, capability_validator=validator)(add_shift)

@@ -24,7 +24,7 @@ from truefuse.frontends.aten.schema import bind, leaves, parameters, returns_vie
 from truefuse.ir import Source
 from truefuse.pytorch.reference.eager import isolated
 from truefuse.pytorch.trace.graphs import attribute
-from truefuse.torch_internals.operators import HigherOrderOperator, OpOverload, short_name
+from truefuse.torch_internals.operators import HigherOrderOperator, OpOverload, has_kernel, short_name
 from truefuse.torch_internals.symbolic import SYMBOLIC, FakeTensorMode, ShapeEnv, example
 from truefuse.verify.reference import Conversion, Feed, NodeTrial
 from truefuse.verify.sizes import Budget, Cost, Range, sample_sizes
@@ -81,6 +81,18 @@ class _IsolatedNode:
     def shapes(self) -> dict[fx.Node, list[int]]:
         traced = {x: traced_value(x) for x in self.node.all_input_nodes}
         return {x: [self._number(size) for size in value.shape] for x, value in traced.items() if _is_tensor(value)}
+
+    @functools.cached_property
+    def stays_on_its_device(self) -> bool:
+        """A library's one kernel for all devices may be written for a GPU alone, and crash on the host's memory.
+
+        Made-up integers go to no GPU, where a bad index would spoil the process.
+        """
+        has_floats = all(traced_value(x).is_floating_point() for x in self.shapes)
+        return has_floats and self.op.namespace not in ("aten", "prims") and not has_kernel(self.op, "CPU")
+
+    def _placed(self, device: torch.device) -> torch.device:
+        return device if self.stays_on_its_device else _CPU
 
     def key(self) -> str:
         sizes, order = next(self._shrinkings()), list(self.shapes)
@@ -151,11 +163,13 @@ class _IsolatedNode:
         yield {}
 
     def _operands(self, sizes: Mapping[int, int]) -> Any:
-        """The node's (args, kwargs) for the CPU, with numbers in the place of symbols, and `sizes` replaced."""
+        """The node's (args, kwargs) for a trial, with numbers in the place of symbols, and `sizes` replaced."""
 
         def operand(x: Any, is_size: bool) -> Any:
             x = self._number(traced_value(x)) if isinstance(x, fx.Node) and x not in self.shapes else x
-            return _CPU if isinstance(x, torch.device) else sizes.get(x, x) if is_size and type(x) is int else x
+            if isinstance(x, torch.device):
+                return self._placed(x)
+            return sizes.get(x, x) if is_size and type(x) is int else x
 
         bound = bind(self.op, self.node.args, self.node.kwargs)
         for each in parameters(self.op):
@@ -173,8 +187,8 @@ class _IsolatedNode:
         with FakeTensorMode(shape_env=ShapeEnv()):
             for given, shape in self.shapes.items():
                 copies[given] = graph.placeholder(given.name)
-                small = [sizes.get(size, size) for size in shape]
-                copies[given].meta["val"] = torch.empty(small, dtype=traced_value(given).dtype, device=_CPU)
+                small, traced = [sizes.get(size, size) for size in shape], traced_value(given)
+                copies[given].meta["val"] = torch.empty(small, dtype=traced.dtype, device=self._placed(traced.device))
             args, kwargs = fx.node.map_arg(self._operands(sizes), copies.__getitem__)
             node = graph.create_node("call_function", self.op, args, kwargs, self.node.name)
             args, kwargs = fx.node.map_arg((args, kwargs), traced_value)
