@@ -158,7 +158,7 @@ def model_optimizer_quantize_blocks(
     scales = ops.view(scales, x.shape, lambda *at: (*at[:-1], at[-1] // block))
     ratio = wide / ops.where(scales > 0, scales, 1)
     if exponent_bits == 0:
-        levels = ops.clip(ops.round(ratio), -top, top)
+        levels = ops.cast(ops.clip(ops.round(ratio), -top, top), DType.I8)
     elif bits == 4:
         levels = ops.cast(ops.round_to_float(ratio, numpy_named("float4_e2m1fn"), saturate=True), DType.F8E4M3)
     else:
