@@ -33,11 +33,11 @@ def test_a_converter_takes_a_custom_operator_into_the_engine(device):
     assert_matches_eager(lambda x: shift(x.t(), 2.0).sin(), [torch.randn(3, 4, device=device)])
 
 
-def test_an_operator_with_one_kernel_for_all_devices_is_checked_on_the_models(device):
-    """Such a kernel may be one for a GPU that takes any address for its own."""
+def test_an_operator_of_a_library_is_checked_on_the_models_device(device):
+    """Its kernel for the CPU may be a GPU's, which takes any address for its own."""
     seen = set()
 
-    @torch.library.custom_op(f"example::halve_on_{device}", mutates_args=())
+    @torch.library.custom_op(f"example::halve_on_{device}", mutates_args=(), device_types=("cpu", "cuda"))
     def halve(x: torch.Tensor) -> torch.Tensor:
         seen.add(x.device.type)
         return x / 2

@@ -71,8 +71,9 @@ def assert_stays_narrow_on_a_gpu(model, x, share):
     assert (fast(x) - want).norm() < 0.01 * want.norm()
 
 
-def wide_mlp():
-    model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 128)).eval()
+def wide_layer():
+    """In a second layer, the last bit of a hidden value would decide between levels that lie far apart."""
+    model = nn.Sequential(nn.Linear(1024, 1024)).eval()
     return model.to("cuda", torch.bfloat16), torch.randn(32, 1024).to("cuda", torch.bfloat16)
 
 
@@ -86,7 +87,7 @@ TORCHAO_ON_A_GPU = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", TORCHAO_ON_A_GPU)
 def test_torchao_on_a_gpu(name):
-    ao, (model, x), (config, share) = pytest.importorskip("torchao.quantization"), wide_mlp(), TORCHAO_ON_A_GPU[name]
+    ao, (model, x), (config, share) = pytest.importorskip("torchao.quantization"), wide_layer(), TORCHAO_ON_A_GPU[name]
     ao.quantize_(model, config(ao))
     assert_stays_narrow_on_a_gpu(model, x, share)
 
@@ -96,9 +97,7 @@ def test_torchao_on_a_gpu(name):
     "config", ["NVFP4_DEFAULT_CFG", "MXFP4_DEFAULT_CFG", "MXFP8_DEFAULT_CFG", "MXINT8_DEFAULT_CFG"]
 )
 def test_model_optimizer_in_blocks(config):
-    tool, (model, x) = pytest.importorskip("modelopt.torch.quantization"), wide_mlp()
-    # After a second layer, the last bit of a hidden value would decide between levels that lie far apart.
-    model = model[:1]
+    tool, (model, x) = pytest.importorskip("modelopt.torch.quantization"), wide_layer()
     tool.quantize(model, getattr(tool, config), lambda each: each(x))
     assert_stays_narrow_on_a_gpu(model, x, 0.33)
 

@@ -24,7 +24,7 @@ from truefuse.frontends.aten.schema import bind, leaves, parameters, returns_vie
 from truefuse.ir import Source
 from truefuse.pytorch.reference.eager import isolated
 from truefuse.pytorch.trace.graphs import attribute
-from truefuse.torch_internals.operators import HigherOrderOperator, OpOverload, has_kernel, short_name
+from truefuse.torch_internals.operators import HigherOrderOperator, OpOverload, short_name
 from truefuse.torch_internals.symbolic import SYMBOLIC, FakeTensorMode, ShapeEnv, example
 from truefuse.verify.reference import Conversion, Feed, NodeTrial
 from truefuse.verify.sizes import Budget, Cost, Range, sample_sizes
@@ -38,6 +38,7 @@ _SMALL = 8
 _NEARBY = 24
 _OTHER_SIZES = Budget(run=Cost(0, 1 << 16), seconds=0, least=6, most=6)
 
+_SOUND_ON_THE_CPU = frozenset({"aten", "prims", "quantized_decomposed", "torchvision"})
 _TRUSTED_OPERANDS = frozenset({"lengths", "batch_sizes", "input_lengths", "target_lengths", "rois", "random_samples"})
 """Kernels read out of bounds unless these are consistent, so no values are made up for them."""
 
@@ -84,12 +85,12 @@ class _IsolatedNode:
 
     @functools.cached_property
     def stays_on_its_device(self) -> bool:
-        """A library's one kernel for all devices may be written for a GPU alone, and crash on the host's memory.
+        """A library may register a GPU's kernel for the CPU too, and that crashes on the host's memory.
 
         Made-up integers go to no GPU, where a bad index would spoil the process.
         """
         has_floats = all(traced_value(x).is_floating_point() for x in self.shapes)
-        return has_floats and self.op.namespace not in ("aten", "prims") and not has_kernel(self.op, "CPU")
+        return has_floats and self.op.namespace not in _SOUND_ON_THE_CPU
 
     def _placed(self, device: torch.device) -> torch.device:
         return device if self.stays_on_its_device else _CPU
