@@ -159,7 +159,7 @@ def test_the_search_for_a_wrong_kernel_can_follow_rewritten_graphs(name):
         assert np.median(found[value].reach) < 0.05
 
 
-@pytest.mark.parametrize(("follows", "copied"), [(False, {"q", "k", "gate", "up", "down", "turned"}), (True, set())])
+@pytest.mark.parametrize(("follows", "copied"), [(False, {"q", "k", "gate", "up", "turned"}), (True, set())])
 def test_an_engine_that_follows_its_model_copies_no_large_matrix(follows, copied):
     def layer(x, name, *shape):
         weight = ops.parameter(name, DType.F16, shape)
@@ -174,3 +174,17 @@ def test_an_engine_that_follows_its_model_copies_no_large_matrix(follows, copied
     recipes, _ = recipes_of(lower(graph, InterpretedBackend(), Options(follows_weights=follows)).folding)
     plain = {recipe.key for recipe in recipes_of(Graph.of([n.output for n in graph.nodes if n.op is Op.PARAMETER]))[0]}
     assert {name for recipe in recipes if recipe.key not in plain for name in recipe.parameters} == copied
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_a_split_sum_shares_its_weights_with_a_whole_one(is_turned):
+    def lowered(rows):
+        with Tracer() as tracer:
+            x, weight = tracer.input("x", F16, (rows, 4096)), ops.parameter("w", F16, (4096, 4096))
+            product = ops.matmul(x, weight) if is_turned else ops.linear(x, weight)
+            graph = tracer.finish([ops.layer_norm(product, [-1])])
+        return lower(graph, InterpretedBackend(), Options())
+
+    split, whole = lowered(16), lowered(1024)
+    assert [next(x for x in each.graph.nodes if x.op is Op.MATMUL).output.ndim for each in (split, whole)] == [3, 2]
+    assert len({recipe.key for each in (split, whole) for recipe in recipes_of(each.folding)[0]}) == 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from truefuse.ir import DType, Graph, Node, Op, Value, sym
+from truefuse.ir import DType, Graph, Node, Op, Value, primitives, sym
 from truefuse.ir.graph import HOST_OPS, VIEW_OPS
 from truefuse.ir.quantized import is_dequantized, is_widening, unpacking
 from truefuse.ir.scalar import SCALAR_OPS, TRANSCENDENTAL
@@ -121,11 +121,19 @@ def _is_formula(node: Node) -> bool:
     """Such a node stays in the kernels: it takes no storage, and tied weights keep sharing theirs."""
     if node.op is Op.RESHAPE:
         return [n for n in node.inputs[0].shape if n != 1] == [n for n in node.output.shape if n != 1]
-    return node.op in (Op.FULL, Op.IOTA, Op.TRANSPOSE) or is_broadcast(node) or _stretches_a_table(node)
+    if node.op is Op.VIEW:
+        return is_broadcast(node) or _stretches_a_table(node) or _splits_a_sum(node)
+    return node.op in (Op.FULL, Op.IOTA, Op.TRANSPOSE)
 
 
-def _stretches_a_table(node: Node) -> bool:
-    """As the corrections of a quantised convolution do, which are the same everywhere but near the borders."""
-    if node.op is not Op.VIEW or node.output.dtype is not DType.I32:
+def _splits_a_sum(view: Node) -> bool:
+    """As split-K does with a matrix, which variants that split it in other ways, or not at all, then share."""
+    if view.output.ndim != 3 or view.output.size != view.inputs[0].size:
         return False
-    return sym.hint(node.output.size) > sym.hint(node.inputs[0].size)
+    piece, k, n = primitives.axis_indices(view.output.shape)
+    return set(view["at"]) == {piece * view.output.shape[1] + k, n}
+
+
+def _stretches_a_table(view: Node) -> bool:
+    """As the corrections of a quantised convolution do, which are the same everywhere but near the borders."""
+    return view.output.dtype is DType.I32 and sym.hint(view.output.size) > sym.hint(view.inputs[0].size)

@@ -36,8 +36,9 @@ def split_k_into_norms(graph: Graph, gpu: Gpu) -> Rule:
         count = _best_split(sym.hint(node.output.size), depth * a.dtype.itemsize, gpu)
         if count == 1 or not _meets_a_norm(facts.original.output, users):
             return None
-        left = ops.swapaxes(primitives.reshape(a, (rows, count, depth // count)), 0, 1)
-        partial = primitives.matmul(left, primitives.reshape(b, (count, depth // count, columns)))
+        step = depth // count
+        left = ops.swapaxes(primitives.reshape(a, (rows, count, step)), 0, 1)
+        partial = primitives.matmul(left, primitives.view(b, (count, step, columns), lambda i, k, n: (i * step + k, n)))
         return primitives.reshape(primitives.reduce(partial, "add", [0]), shape)
 
     return Rule(Op.MATMUL, split_sum)

@@ -33,7 +33,8 @@ def prepare(graph: Graph, gpu: Gpu, in_place: bool = False) -> Graph:
         convolution.pad_channels,
         convolution.store_rearranged_image,
         matmul.pad_depth,
-        *([] if in_place else [matmul.split_k_into_norms(graph, gpu)]),
         Rule(Op.MATMUL, functools.partial(matmul.store_depth_last, graph)),
     )
-    return rewrite(rewrite(graph, fitting), [simplify.flatten_concats, simplify.merge_views])
+    graph = rewrite(rewrite(graph, fitting), [simplify.flatten_concats, simplify.merge_views])
+    # This comes last, or its view of the weights would become a reshape, and be folded into a copy of them.
+    return rewrite(graph, [matmul.split_k_into_norms(graph, gpu)])
