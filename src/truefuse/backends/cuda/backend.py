@@ -37,8 +37,7 @@ from truefuse.weights import HOST, Home
 
 logger = logging.getLogger(__name__)
 _TIMED_AT_EFFORT = (1, 2, 4, 6, 12, 24)
-_OFTEN = 4
-"""Twice as many candidates are timed for a kernel that runs this many times, and in a model of fewer kernels."""
+_OFTEN, _MANY = 4, 128
 
 Users = Mapping[Kernel, Sequence[Task]]
 Candidates = list[Candidate[Gpu, Rendered]]
@@ -96,8 +95,7 @@ class CudaBackend:
             # With the labels in the key, a new or renamed candidate makes a miss, and no stale winner holds the place.
             labels = " ".join(x.label for x in found)
             keys[kernel] = content_key(found[0].rendered.source, labels, context, f"{sizes}{data}")
-            is_weighty = len(users[kernel]) >= _OFTEN or len(users) < _OFTEN
-            limits[kernel] = _TIMED_AT_EFFORT[options.effort] * (2 if is_weighty else 1) if kernel.takes_any_data else 1
+            limits[kernel] = _timed(options.effort, len(users[kernel]), len(users)) if kernel.takes_any_data else 1
             known = Choice.parse(cache.get(keys[kernel]) or "")
             if same := [x for x in found if x.label == known.label]:
                 waiting[kernel], limits[kernel], settled[kernel] = same + found, 1, known
@@ -130,6 +128,15 @@ class CudaBackend:
             names = ", ".join(map(str, users[kernel][0].sources))
             raise BuildError(f"Triton could not compile the kernel for {names}:\n{failures[kernel]}")
         return usable
+
+
+def _timed(effort: int, runs: int, kernels: int) -> int:
+    """How many candidates are timed for a kernel that `runs` so often, in a model with so many distinct `kernels`.
+
+    With many kernels, compiling is most of a build, and the second half of the candidates gains under 1%.
+    """
+    count = _TIMED_AT_EFFORT[effort] * (2 if runs >= _OFTEN or kernels < _OFTEN else 1)
+    return max(count // 2, 2) if kernels > _MANY else count
 
 
 def _calls(task: Task, position: int, rendered: Rendered) -> tuple[KernelCall, ...]:
