@@ -17,7 +17,7 @@ from torchvision import transforms
 import truefuse
 from benchmarks.zoo import Pick
 
-_CALIBRATION_CALLS, _CALLS = 8, 32
+_CALIBRATION_CALLS, _CALLS, _IMAGES = 8, 32, 1536
 _CLEAR = 0.2
 """A case is clear if the float model's top class leads the next by this much probability."""
 
@@ -51,7 +51,7 @@ def resnet50(options):
     crop = transforms.RandomResizedCrop(224, (0.2, 1)), transforms.RandomHorizontalFlip(), transforms.ToTensor()
     prepare = transforms.Compose([*crop, transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])])
     photos = [Image.open(path).convert("RGB") for path in sorted(options.images.iterdir())]
-    images = torch.stack([prepare(photos[i % len(photos)]) for i in range(8 * (_CALIBRATION_CALLS + _CALLS))])
+    images = torch.stack([prepare(photos[i % len(photos)]) for i in range(8 * _CALIBRATION_CALLS + _IMAGES)])
     model = Pick(hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), "logits")
     return model, [[x] for x in images.split(8)], agreement
 
