@@ -1,19 +1,17 @@
 /* The fixed routines that kernels call. They are compiled once, and linked into the modules that need them. */
 #pragma once
 
-/* Sorting compares unsigned keys. NaN is the greatest, and the two zeros are equal. */
-typedef struct {
-    u64 key;
-    i64 position;
-} sort_entry;
+/* Sorting compares signed integers. NaN is the greatest, and the two zeros are equal. */
+#define DEFINE_KEY(F, I, greatest)                                       \
+    HELPER I key_of_##F(F x) {                                           \
+        I bits = BITCAST(F, I, x + 0);                                   \
+        return x != x ? greatest : bits ^ bits >> 8 * sizeof x - 1 & greatest; \
+    }
+DEFINE_KEY(f32, i32, 0x7fffffff) DEFINE_KEY(f64, i64, 0x7fffffffffffffff)
 
-HELPER u64 float_key(f64 x) {
-    u64 bits = BITCAST(f64, u64, x + 0.0);
-    return x != x ? ~0ul : bits >> 63 ? ~bits : bits | 1ul << 63;
-}
-
-/* Gives the `wanted` least of `count` entries in stable order. `entries` has room for twice `count`. */
-const sort_entry *tf_sort(sort_entry *entries, i64 count, i64 wanted);
+/* The positions of the `wanted` least of `count` keys, in stable order. `keys` has room for four times as many. */
+const i32 *tf_sort_i32(i32 *keys, i64 count, i64 wanted);
+const i64 *tf_sort_i64(i64 *keys, i64 count, i64 wanted);
 
 /* For each of `count` rows i, sets (or adds to) the vectors at c + i * c_step:
 

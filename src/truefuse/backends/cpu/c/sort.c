@@ -1,64 +1,88 @@
-/* Stable sorting and selection. */
-#include "scalar.h"
+/* Stable sorting and selection. KEY is i32 or i64, and is the type of the positions too. */
+#include "vector.h"
 
-enum { RUN = 8, RADIX_FROM = 512 };
+#define UNROLLED _Pragma("GCC unroll 8")
 
-static int precedes(sort_entry a, sort_entry b) { return a.key != b.key ? a.key < b.key : a.position < b.position; }
+typedef KEY vkey __attribute__((vector_size(sizeof(vf32)), aligned(sizeof(KEY)), may_alias));
+enum { WIDTH = sizeof(vkey) / sizeof(KEY), RADIX_FROM = 32 * WIDTH, BATCH = 4 };
 
-static void insertion_sort(sort_entry *entries, i64 count) {
-    for (i64 i = 1, j; i < count; i++) {
-        sort_entry moving = entries[i];
-        for (j = i; j > 0 && precedes(moving, entries[j - 1]); j--) entries[j] = entries[j - 1];
-        entries[j] = moving;
-    }
-}
+typedef struct {
+    KEY *keys, *positions;
+} row;
 
-static sort_entry *merge_sort(sort_entry *from, sort_entry *to, i64 count) {
-    for (i64 start = 0; start < count; start += RUN) insertion_sort(from + start, imin(RUN, count - start));
-    for (i64 run = RUN; run < count; run *= 2) {
-        for (i64 start = 0; start < count; start += 2 * run) {
-            i64 middle = imin(start + run, count), end = imin(middle + run, count), left = start, right = middle;
-            for (i64 i = start; i < end; i++)
-                to[i] = from[left == middle || (right < end && precedes(from[right], from[left])) ? right++ : left++];
+/* A key's place is the number of those that precede it. That is quadratic, but has no branch to mispredict. */
+static row rank_sort(row from, row to, i64 count) {
+    vkey lanes;
+    for (int lane = 0; lane < WIDTH; lane++) lanes[lane] = lane;
+    for (i64 first = 0; first < count; first += WIDTH) {
+        vkey own = *(vkey *)(from.keys + first), places = (KEY)first + (vkey){0};
+        i64 end = imin(first + WIDTH, count);
+        UNROLLED for (i64 i = 0; i < first; i++) places += from.keys[i] > own;
+        for (i64 i = first; i < end; i++)
+            places -= from.keys[i] < own | from.keys[i] == own & (KEY)(i - first) < lanes;
+        UNROLLED for (i64 i = end; i < count; i++) places -= from.keys[i] < own;
+        for (i64 i = first; i < end; i++) {
+            KEY place = places[i - first];
+            to.keys[place] = from.keys[i], to.positions[place] = from.positions[i];
         }
-        sort_entry *sorted = to;
+    }
+    return to;
+}
+
+INLINE int digit_of(KEY key, KEY least, int shift) { return key - least >> shift & 255; }
+
+/* Moves `count` keys to their digits' next places. A load may wait for an earlier store's address, so loads go first. */
+INLINE void deal(row from, row to, i64 first, int count, KEY *starts, KEY least, int shift) {
+    KEY keys[BATCH], positions[BATCH], places[BATCH];
+    UNROLLED for (int i = 0; i < count; i++) keys[i] = from.keys[first + i], positions[i] = from.positions[first + i];
+    UNROLLED for (int i = 0; i < count; i++) places[i] = starts[digit_of(keys[i], least, shift)]++;
+    UNROLLED for (int i = 0; i < count; i++) to.keys[places[i]] = keys[i], to.positions[places[i]] = positions[i];
+}
+
+/* Sorts by the distance from the least key. Bytes of that which are always zero cost nothing. */
+static row radix_sort(row from, row to, i64 count) {
+    KEY least = from.keys[0], varying = 0, counts[sizeof(KEY)][256] = {0};
+    for (i64 i = 0; i < count; i++) least = imin(least, from.keys[i]);
+    for (i64 i = 0; i < count; i++) {
+        KEY key = from.keys[i];
+        varying |= key - least;
+        UNROLLED for (int byte = 0; byte < sizeof key; byte++) counts[byte][digit_of(key, least, 8 * byte)]++;
+    }
+    for (int byte = 0; byte < sizeof(KEY); byte++) {
+        if (!digit_of(varying, 0, 8 * byte)) continue;
+        KEY *starts = counts[byte], total = 0;
+        for (int digit = 0; digit < 256; digit++) total += starts[digit], starts[digit] = total - starts[digit];
+        i64 i = 0;
+        for (; i + BATCH <= count; i += BATCH) deal(from, to, i, BATCH, starts, least, 8 * byte);
+        for (; i < count; i++) deal(from, to, i, 1, starts, least, 8 * byte);
+        row sorted = to;
         to = from, from = sorted;
     }
     return from;
 }
 
-/* The entries must be in order of position. Bytes that are the same in every key cost nothing. */
-static sort_entry *radix_sort(sort_entry *from, sort_entry *to, i64 count) {
-    u64 varying = 0;
-    for (i64 i = 0; i < count; i++) varying |= from[i].key ^ from[0].key;
-    for (int shift = 0; shift < 64; shift += 8) {
-        if (!(varying >> shift & 255)) continue;
-        i64 starts[257] = {0};
-        for (i64 i = 0; i < count; i++) starts[(from[i].key >> shift & 255) + 1]++;
-        for (int digit = 1; digit < 256; digit++) starts[digit] += starts[digit - 1];
-        for (i64 i = 0; i < count; i++) to[starts[from[i].key >> shift & 255]++] = from[i];
-        sort_entry *sorted = to;
-        to = from, from = sorted;
-    }
-    return from;
+static row sort(row from, row to, i64 count) { return (count < RADIX_FROM ? rank_sort : radix_sort)(from, to, count); }
+
+/* A key that at least `wanted` do not exceed, and few more: the keys are dealt into groups, whose minima are sorted. */
+static KEY bound(const KEY *keys, i64 count, i64 wanted, i64 groups, row spare) {
+    __builtin_memcpy(spare.keys, keys, groups * sizeof(KEY));
+    for (i64 first = groups; first + groups <= count; first += groups)
+        for (i64 i = 0; i < groups; i += WIDTH) {
+            vkey *least = (vkey *)(spare.keys + i), next = *(const vkey *)(keys + first + i);
+            *least ^= (*least ^ next) & next < *least;
+        }
+    return sort(spare, (row){spare.keys + groups, spare.positions + groups}, groups).keys[wanted - 1];
 }
 
-/* Puts `moving` at or below `hole` in a heap whose root is the greatest entry. */
-static void sift_down(sort_entry *heap, i64 count, i64 hole, sort_entry moving) {
-    for (i64 child; (child = 2 * hole + 1) < count; hole = child) {
-        child += child + 1 < count && precedes(heap[child], heap[child + 1]);
-        if (!precedes(moving, heap[child])) break;
-        heap[hole] = heap[child];
-    }
-    heap[hole] = moving;
-}
-
-const sort_entry *tf_sort(sort_entry *entries, i64 count, i64 wanted) {
-    if (wanted > 0 && wanted * 16 <= count) {
-        for (i64 i = wanted / 2; i-- > 0;) sift_down(entries, wanted, i, entries[i]);
-        for (i64 i = wanted; i < count; i++)
-            if (entries[i].key < entries[0].key) sift_down(entries, wanted, 0, entries[i]);
-        return merge_sort(entries, entries + count, wanted);
-    }
-    return (count < RADIX_FROM ? merge_sort : radix_sort)(entries, entries + count, count);
+const KEY *NAME(KEY *keys, i64 count, i64 wanted) {
+    row all = {keys, keys + count}, spare = {keys + 2 * count, keys + 3 * count};
+    i64 groups = (imax(2 * wanted, imin(count / 64, 64)) + WIDTH - 1) / WIDTH * WIDTH, kept = 0;
+    if (wanted > 0 && 4 * groups <= count) {
+        KEY most = bound(keys, count, wanted, groups, spare);
+        for (i64 i = 0, ties = 0; i < count; i++)
+            if (__builtin_expect(keys[i] <= most, 0) && (keys[i] < most || ties++ < wanted))
+                all.keys[kept] = keys[i], all.positions[kept++] = i;
+    } else
+        for (; kept < count; kept++) all.positions[kept] = kept;
+    return sort(all, spare, kept).positions;
 }
