@@ -7,7 +7,7 @@ import warnings
 
 import torch
 import torch.nn.functional as F
-from torch import nn, randint, randn
+from torch import nn, rand, randint, randn
 from torch.utils._pytree import tree_leaves
 
 import truefuse
@@ -93,6 +93,35 @@ OPERATORS = {
     "cumsum": lambda: (lambda x: x.cumsum(1), randn(256, 4096)),
     "sort": lambda: (lambda x: x.sort(1)[0], randn(64, 4096)),
     "top_50": lambda: (lambda x: x.topk(50)[0], randn(32, 32000)),
+    "top_8_of_64": lambda: (lambda x: x.topk(8), randn(2048, 64)),
+    "median": lambda: (lambda x: x.median(1)[0], randn(256, 1001)),
+    "cummax": lambda: (lambda x: x.cummax(1), randn(256, 1024)),
+    "nonzero": lambda: (torch.nonzero, rand(512, 512) > 0.9),
+    "one_hot": lambda: (lambda i: F.one_hot(i, 100), randint(100, (4096,))),
+    "scatter_add": lambda: (
+        lambda x, i, y: x.scatter_add(1, i, y),
+        randn(512, 256),
+        randint(256, (512, 1024)),
+        randn(512, 1024),
+    ),
+    "select_columns": lambda: (lambda x, i: x.index_select(1, i), randn(512, 1024), randint(1024, (512,))),
+    "cdist": lambda: (torch.cdist, randn(512, 64), randn(512, 64)),
+    "softmax_of_10": lambda: (nn.Softmax(-1), randn(30000, 10)),
+    "max_pool_1d": lambda: (nn.MaxPool1d(3), randn(1, 128, 6000)),
+    "adaptive_pool": lambda: (nn.AdaptiveAvgPool2d(6), image(256, 32)),
+    "antialiased": lambda: (lambda x: F.interpolate(x, (224, 224), mode="bilinear", antialias=True), image(3, 640)),
+    "zero_pad": lambda: (nn.ZeroPad2d(1), image()),
+    "stem_conv": lambda: (nn.Conv2d(3, 64, 7, 2, 3), image(3, 224)),
+    "depthwise_7": lambda: (nn.Conv2d(96, 96, 7, padding=3, groups=96), image(96, 56)),
+    "atan2": lambda: (torch.atan2, randn(512, 512), randn(512, 512)),
+    "remainder": lambda: (lambda x: x % 1.5, randn(512, 512)),
+    "sin_float64": lambda: (torch.sin, doubles(512, 512)),
+    "to_int64": lambda: (torch.Tensor.long, randn(1024, 512) * 99),
+    "to_bfloat16": lambda: (torch.Tensor.bfloat16, randn(1024, 512)),
+    "and_of_masks": lambda: (torch.logical_and, randn(1024, 1024) > 0, randn(1024, 1024) > 0),
+    "pixels_to_planes": lambda: (lambda x: x.permute(2, 0, 1).contiguous() / 255, randint(256, (480, 640, 3)).byte()),
+    "rfft_16": lambda: (lambda x: torch.view_as_real(torch.fft.rfft(x)), randn(8192, 16)),
+    "fft_32": lambda: (lambda x: torch.view_as_real(torch.fft.fft(torch.view_as_complex(x))), randn(4096, 32, 2)),
 }
 
 

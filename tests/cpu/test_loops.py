@@ -87,7 +87,7 @@ def test_each_channel_reads_the_moments_of_its_group(arch, channels):
 
 
 @each_isa
-@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
 def test_the_ends_of_padded_rows_have_their_own_loops(arch, mode):
     for widths in ((3, 1), (0, 19)):
         check(lambda x, w=widths: ops.pad(x, [(0, 0), (2, 1), w], mode) * 2, [normal(7, 9, 43)], arch=arch, uses="rows")
@@ -118,7 +118,25 @@ def test_a_channels_first_input_is_filtered_along_its_rows(arch):
         return [primitives.conv(x, square, (1, 1), ((1, 1), (1, 1)), (1, 1), 6), spaced]
 
     engine = check(filtered, [normal(2, 6, 45, 77)], [normal(6, 1, 3, 3), normal(6, 1, 2, 4)], arch)
-    assert all(kernel.entry.startswith("loops") for kernel in engine.plan.kernels)
+    assert all(kernel.entry.startswith(("loops", "rows")) for kernel in engine.plan.kernels)
+
+
+@each_isa
+@pytest.mark.parametrize("count", [4, 20, 37])
+def test_evenly_spaced_elements(arch, count):
+    def spaced(x, pixels):
+        return [ops.tanh(ops.select(x, -1, 2)), ops.tanh(ops.cast(ops.select(pixels, -1, 1), DType.F32) / 255)]
+
+    x = normal(2, count + 1, 3)[:, 1:].copy()
+    assert "vload_spaced" in check(spaced, [x, np.abs(x * 60).astype(np.uint8)], arch=arch).source
+
+
+@each_isa
+def test_distances_between_rows_are_summed_along_the_rows(arch):
+    def distances(a, b):
+        return ops.sum(ops.abs(ops.expand_dims(a, 1) - ops.expand_dims(b, 0)), -1)
+
+    assert "vload_spaced" not in check(distances, [normal(64, 128), normal(80, 128)], arch=arch).source
 
 
 @each_isa
@@ -241,3 +259,19 @@ def test_sorts_are_stable_and_scans_inclusive(length):
         return sorts + [primitives.scan(x, combine, 1) for x in values for combine in ("add", "max")]
 
     check(everything, [floats, whole])
+
+
+@each_isa
+@pytest.mark.parametrize("length", [67, 1003])
+def test_sorts_and_selections_of_every_width_of_key(arch, length):
+    # The rows are distinct, full of ties, all equal, and in order.
+    x = np.stack([normal(length), np.round(normal(length)), np.ones(length), np.linspace(-2, 2, length)])
+    bits = np.random.default_rng(0).integers(0, 1 << 64, x.shape, np.uint64)
+    inputs = [x.astype("f"), 1 + x * 1e-12, *(bits.astype(t) for t in (np.int32, np.uint32, np.int64, np.uint64))]
+    cases = [(down, count) for down in (False, True) for count in (None, 1, 7, length // 9)]
+    graph, _ = trace(lambda *values: [primitives.argsort(x, 1, *case) for x in values for case in cases], inputs)
+    results = iter(run(build(graph, arch=arch), inputs))
+    for keys in inputs:
+        for down, count in cases:
+            turned = -keys if keys.dtype.kind == "f" else ~keys
+            np.testing.assert_array_equal(next(results), np.argsort(turned if down else keys, 1, "stable")[:, :count])

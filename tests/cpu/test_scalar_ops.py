@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.cpu.harness import RUNNABLE, build, each_isa, run, trace
+from tests.cpu.harness import RUNNABLE, build, each_isa, normal, run, trace
 from truefuse.backends.cpu import backend
 from truefuse.backends.cpu.codegen import lanes
 from truefuse.ir import DType, interpret, primitives
@@ -93,12 +93,18 @@ def test_every_half_float_widens_and_every_midpoint_rounds_to_even(dtype, arch):
 
 
 @each_isa
-def test_vector_functions_are_within_their_stated_error(arch):
+@pytest.mark.parametrize(
+    ("names", "units"),
+    [
+        (["exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos"], 2.5),
+        (["tan", "asin", "acos", "atan"], 4),
+    ],
+)
+def test_vector_functions_are_within_their_stated_error(arch, names, units):
     everywhere = np.arange(0, 1 << 32, 16411, dtype=np.uint64).astype(np.uint32).view(np.float32)
     x = np.concatenate(
         [everywhere, np.linspace(-5, 5, 200_001, dtype=np.float32), np.linspace(-110, 130, 50_001, dtype=np.float32)]
     )
-    names = ["exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos"]
     engine = build(trace(lambda x: [primitives.elementwise(name, x) for name in names], [x])[0], arch=arch)
     for name, got in zip(names, run(engine, [x])):
         assert f"v{name}_f32" in engine.source
@@ -108,7 +114,7 @@ def test_vector_functions_are_within_their_stated_error(arch):
         finite = np.isfinite(rounded)
         np.testing.assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
         error = np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))
-        assert error.max() <= 2.5, (name, error.max(), x[finite][error.argmax()])
+        assert error.max() <= units, (name, error.max(), x[finite][error.argmax()])
 
 
 @each_isa
@@ -141,3 +147,17 @@ def test_vector_powers_are_within_their_stated_error(arch):
         rounded = exact.astype(np.float32)
         error = np.where(got == rounded, 0, np.abs(got - exact) / np.spacing(rounded))
     assert error.max() <= 5
+
+
+@each_isa
+def test_vector_angles_are_within_their_stated_error_and_remainders_exact(arch):
+    y = normal(120_000) * np.exp(normal(120_000, seed=1) * 3)
+    # Near a multiple of the divisor, a rounded quotient is one too many.
+    multiples = y[:60_000] * np.round(normal(60_000) * 1000)
+    x = np.concatenate([np.nextafter(multiples, np.float32(0)), normal(60_000, seed=2)])
+    graph, _ = trace(lambda x, y: [primitives.elementwise(name, x, y) for name in ("atan2", "rem")], [x, y])
+    angles, remainders = run(engine := build(graph, arch=arch), [x, y])
+    assert "vatan2_f32" in engine.source and "vrem_f32" in engine.source
+    exact = np.arctan2(x.astype(np.float64), y)
+    assert (np.abs(angles - exact) <= 4 * np.spacing(np.abs(exact).astype("f"))).all()
+    np.testing.assert_array_equal(remainders.view(np.int32), np.fmod(x, y).view(np.int32))

@@ -26,7 +26,7 @@ SOURCES = Path(__file__).parent / "c"
 # Contraction is off because a fused x * s - max(x * s) is not zero at the maximum, which can overflow a softmax.
 _FLAGS = (
     *("-std=gnu11", "-fPIC", "-pipe", "-w", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
-    *("-fno-stack-protector", "-fno-asynchronous-unwind-tables", "-U_FORTIFY_SOURCE"),
+    *("-fno-stack-protector", "-fno-asynchronous-unwind-tables", "-U_FORTIFY_SOURCE", "-falign-loops=32"),
 )
 _LINK_FLAGS = ("-shared", "-nostdlib", "-s", "-Wl,-Bsymbolic", "-Wl,-z,noexecstack")
 

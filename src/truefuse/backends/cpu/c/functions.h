@@ -1,5 +1,5 @@
-/* Vector float32 functions. The polynomials are minimax fits, and each result is within 2.5 units in the last place.
-   NaN, the infinities and subnormal numbers are treated as the C library treats them. */
+/* Vector float32 functions. The polynomials are minimax fits, and results are within 2.5 units in the last place unless
+   stated. NaN, the infinities and subnormal numbers are treated as the C library treats them. */
 #pragma once
 
 #define V vsplat_f32
@@ -140,6 +140,37 @@ INLINE vf32 turned_sin(vf32 x, int turns) {
 
 INLINE vf32 vsin_f32(vf32 x) { return turned_sin(x, 0); }
 INLINE vf32 vcos_f32(vf32 x) { return turned_sin(x, 1); }
+
+/* The tangent and the inverse functions are within 4 units in the last place. */
+INLINE vf32 vtan_f32(vf32 x) { return vsin_f32(x) / vcos_f32(x); }
+
+INLINE vf32 vatan2_f32(vf32 y, vf32 x) {
+    vf32 up = vabs_f32(y), across = vabs_f32(x);
+    vboolean steep = vlt_f32(across, up);
+    vf32 ratio = vwhere_f32(steep, across, up) / vwhere_f32(steep, up, across);
+    /* Two zeros and two infinities have an angle, though no quotient. */
+    ratio = vwhere_f32(veq_f32(up, across), vwhere_f32(veq_f32(up, V(0)), up, V(1)), ratio);
+    vf32 square = ratio * ratio;
+    vf32 rest = POLYNOMIAL(square, 0.002920686f, -0.016367905f, 0.043211825f, -0.07552212f, 0.10666004f, -0.14211056f,
+                           0.19993773f, -0.33333153f);
+    vf32 angle = vfma(rest * square, ratio, ratio);
+    angle = vwhere_f32(steep, 1.57079633f - angle, angle);
+    return with_sign_of(vwhere_f32(vlt_i32((vi32)x, (vi32){0}), 3.14159265f - angle, angle), y);
+}
+
+INLINE vf32 other_leg(vf32 x) { return vsqrt_f32(FUSES ? vfma(-x, x, V(1)) : (1 - x) * (1 + x)); }
+INLINE vf32 vatan_f32(vf32 x) { return vatan2_f32(x, V(1)); }
+INLINE vf32 vasin_f32(vf32 x) { return vatan2_f32(x, other_leg(x)); }
+INLINE vf32 vacos_f32(vf32 x) { return vatan2_f32(other_leg(x), x); }
+
+/* Exact. A modest quotient is rounded to at most one too many, and the fused product drops nothing. */
+INLINE vf32 vrem_f32(vf32 x, vf32 y) {
+    vf32 size = vabs_f32(x), divisor = vabs_f32(y), quotient = vtrunc_f32(size / divisor);
+    if (!FUSES || !vall(vlt_f32(quotient, V(0x1p23f)) & vlt_f32(divisor, V(INFINITY))))
+        return BY_LANE(__builtin_fmodf(x[lane], y[lane]));
+    vf32 rest = vfma(-quotient, divisor, size);
+    return with_sign_of(vwhere_f32(vlt_f32(rest, V(0)), rest + divisor, rest), x);
+}
 
 /* Within 5 units in the last place. The error grows with y, so large powers and special cases go to the C library. */
 INLINE vf32 vpow_f32(vf32 x, vf32 y) {

@@ -27,12 +27,18 @@
 #define EACH_LANE for (int lane = 0; lane < LANES; lane++)
 #define CONVERT __builtin_convertvector
 
-#define DEFINE_VECTOR(T)                                                     \
-    typedef T v##T __attribute__((vector_size(LANES * sizeof(T))));          \
-    typedef v##T unaligned_##T __attribute__((aligned(1), may_alias));       \
-    INLINE v##T vsplat_##T(T x) { return x - (v##T){0}; }                    \
-    INLINE v##T vload_##T(const T *p) { return *(const unaligned_##T *)p; }  \
-    INLINE void vstore_##T(T *p, v##T x) { *(unaligned_##T *)p = x; }
+/* GCC would store a vector of two registers by way of the stack, so that is stored in halves. */
+#define DEFINE_VECTOR(T)                                                                  \
+    typedef T v##T __attribute__((vector_size(LANES * sizeof(T))));                       \
+    typedef v##T unaligned_##T __attribute__((aligned(1), may_alias));                    \
+    INLINE v##T vsplat_##T(T x) { return x - (v##T){0}; }                                 \
+    INLINE v##T vload_##T(const T *p) { return *(const unaligned_##T *)p; }               \
+    INLINE void vstore_##T(T *p, v##T x) {                                                \
+        typedef T half __attribute__((vector_size(sizeof x / 2), aligned(1), may_alias)); \
+        union { v##T all; half halves[2]; } both = {x};                                   \
+        if (sizeof(T) < 8) *(unaligned_##T *)p = x;                                       \
+        else ((half *)p)[0] = both.halves[0], ((half *)p)[1] = both.halves[1];            \
+    }
 #define EACH_TYPE(DO) DO(i8) DO(i16) DO(i32) DO(i64) DO(u8) DO(u16) DO(u32) DO(u64) DO(f32) DO(f64)
 EACH_TYPE(DEFINE_VECTOR)
 
@@ -147,7 +153,12 @@ DEFINE_WIDTHS(i16, "vpmovsxwd", "vpmovdw")
 DEFINE_MASKED(i8) DEFINE_MASKED(i16) DEFINE_MASKED(i64) DEFINE_MASKED(u8) DEFINE_MASKED(u16) DEFINE_MASKED(u32)
 DEFINE_MASKED(u64) DEFINE_MASKED(f64)
 
-#define GATHER(T, p, at, m) ({ v##T x = {0}; EACH_LANE_OF(m) x[lane] = (p)[(at)[lane]]; x; })
+#define GATHER(T, p, at, m) ({                                                 \
+    v##T x = {0};                                                              \
+    if (vall(m)) _Pragma("GCC unroll 16") EACH_LANE x[lane] = (p)[(at)[lane]]; \
+    else EACH_LANE_OF(m) x[lane] = (p)[(at)[lane]];                            \
+    x;                                                                         \
+})
 #define SCATTER(p, at, x, m) EACH_LANE_OF(m) (p)[(at)[lane]] = (x)[lane]
 
 #if LANES == 16
@@ -158,6 +169,7 @@ INLINE vf32 vgather_f32(const f32 *p, vi32 at, vboolean m) { return __builtin_ia
 INLINE vf32 vload_where_f32(const f32 *p, vboolean m) { return __builtin_ia32_maskloadps256((const vf32 *)p, m); }
 INLINE void vstore_where_f32(f32 *p, vf32 x, vboolean m) {
     if (vall(m)) vstore_f32(p, x); /* AMD's masked stores are slow */
+    else if (IS_FIRST_HALF(m)) __builtin_memcpy(p, &x, sizeof x / 2);
     else __builtin_ia32_maskstoreps256((vf32 *)p, m, x);
 }
 #ifdef __clang__
@@ -174,6 +186,19 @@ INLINE vf32 vgather_f32(const f32 *p, vi32 at, vboolean m) {
 INLINE vi32 vload_where_i32(const i32 *p, vboolean m) { return (vi32)vload_where_f32((const f32 *)p, m); }
 INLINE void vstore_where_i32(i32 *p, vi32 x, vboolean m) { vstore_where_f32((f32 *)p, (vf32)x, m); }
 INLINE vi32 vgather_i32(const i32 *p, vi32 at, vboolean m) { return (vi32)vgather_f32((const f32 *)p, at, m); }
+
+/* Elements that lie `step` apart. With AVX2, broadcasts and blends take half as long as a gather. */
+INLINE vf32 vload_spaced(const f32 *p, i64 step, vboolean m) {
+#if LANES == 8
+#define TWO(i) __builtin_ia32_blendps256(vsplat_f32(p[(i) * step]), vsplat_f32(p[(i + 1) * step]), 0xaa)
+#define FOUR(i) __builtin_ia32_blendps256(TWO(i), TWO(i + 2), 0xcc)
+    if (vall(m)) return __builtin_ia32_blendps256(FOUR(0), FOUR(4), 0xf0);
+    if (IS_FIRST_HALF(m)) return __builtin_ia32_blendps256(FOUR(0), (vf32){0}, 0xf0);
+#undef FOUR
+#undef TWO
+#endif
+    return vgather_f32(p, LANE_IDS * (i32)step, m);
+}
 
 /* A gather whose lanes usually rise by less than one element each, so that one load holds them all. */
 INLINE vf32 vgather_near(const f32 *p, vi32 at, vboolean m) {
@@ -385,6 +410,11 @@ INLINE vi32 vwhole(vf32 x) {
     vboolean large = vle_f32(vsplat_f32(0x1p31f), vabs_f32(x));
     if (__builtin_expect(vlanes_on(large), 0)) whole = CONVERT(CONVERT(x, vi64), vi32);
     return whole;
+}
+/* Only AVX-512 converts floats to int64, and most floats fit an int32. */
+INLINE vi64 vlong(vf32 x) {
+    if (LANES < 16 && vall(vlt_f32(vabs_f32(x), vsplat_f32(0x1p31f)))) return CONVERT(CONVERT(x, vi32), vi64);
+    return CONVERT(x, vi64);
 }
 
 /* The 16-bit floats. */

@@ -18,7 +18,7 @@ NATIVE = (DType.F32, DType.I32, DType.BOOL)
 HELPERS = {
     DType.F32: {"abs", "max", "min", "where", "sqrt", "floor", "ceil", "trunc", "round", *COMPARISONS}
     | {"exp", "exp2", "exp_weight", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "pow", "checked"}
-    | {"at_least", "nearest"},
+    | {"tan", "asin", "acos", "atan", "atan2", "rem", "at_least", "nearest"},
     DType.F64: {"abs", "max", "min", "where", "exp", "exp_weight", "log", "tanh", *COMPARISONS},
     DType.I32: {"abs", "max", "min", "where", *COMPARISONS},
 }
@@ -114,7 +114,7 @@ def is_direct(node: Apply) -> bool:
     if node.fn == "div":
         return dtype.is_float or _is_plain_divisor(node.args[1])
     if node.fn == "rem":
-        return not dtype.is_float and _is_plain_divisor(node.args[1])
+        return dtype is DType.F32 or (not dtype.is_float and _is_plain_divisor(node.args[1]))
     converts = "cast" in node.fn or node.fn in body.ROUNDINGS
     return converts or dtype is DType.BOOL or node.fn in OPERATORS or node.fn in HELPERS.get(dtype, ())
 
@@ -142,6 +142,9 @@ def cost(item: Scalar | Store, var: Var | None, lanes: int) -> float:
     if isinstance(item, Load | Store):
         step = stride(item.offset, var, lanes)
         if step == 1 or (step == 0 and isinstance(item, Load)):
+            # Only 32-bit lanes have masked accesses. Part of a vector of any others goes lane by lane.
+            if step == 1 and item.arg.dtype.itemsize != 4 and sym.hint(var.extent) < lanes:
+                return 3 * sym.hint(var.extent)
             return 1 if item.arg.dtype in NATIVE else 2
         if step in (2, -1, -2) and isinstance(item, Load) and item.arg.dtype is DType.F32:
             return 3

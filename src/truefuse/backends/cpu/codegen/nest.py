@@ -86,16 +86,25 @@ def _best_nest(kernel: Loops, cpu: Cpu) -> Nest:
     own: dict[Var, Var | None] = {}
     for over in rows:
         own |= dict.fromkeys(over, lanes.best_variable(items, over, cpu.lanes))
+    needs = _needed_loops(items)
     nests, fours = [], {load for load, (count, _) in neighbours.runs(kernel).items() if count == 4}
     for along in (*reversed(kernel.outer), None):
         shared = set() if along is None else _shared_accesses(kernel, fours, along, cpu.lanes)
         for last in reversed(kernel.outer):
             order = (*(var for var in kernel.outer if var is not last), last)
-            total = sum(_total_cost(item, order, along, own, cpu, item in shared) for item in items)
+            total = sum(_total_cost(item, needs[item], order, along, own, cpu, item in shared) for item in items)
             total += sum(_latency(over, order, along, own, cpu.lanes) for over in rows if over)
             # The scheduler's order suits the memory system in ways that this estimate does not see.
             nests.append(Nest(order, along, total * (1 if order == kernel.outer else 1.25)))
     return min(nests, key=lambda nest: nest.cost, default=Nest((), None, 0))
+
+
+def _needed_loops(items: Sequence[Scalar | Store]) -> dict[Scalar | Store, frozenset[Var]]:
+    """The variables whose loops each item stands in. What varies within a fold cannot be hoisted out of that."""
+    around: dict[Var, frozenset[Var]] = {}
+    for fold in (item for item in items if isinstance(item, Fold)):
+        around |= {var: around.get(var, frozenset()) | fold.vars for var in fold.over}
+    return {item: item.vars.union(*(around.get(var, ()) for var in item.vars)) for item in items}
 
 
 def _shared_accesses(kernel: Loops, fours: set[Load], along: Var, width: int) -> set[Load | Store]:
@@ -108,11 +117,17 @@ def _shared_accesses(kernel: Loops, fours: set[Load], along: Var, width: int) ->
 
 
 def _total_cost(
-    item: Scalar | Store, order: Vars, along: Var | None, own: dict[Var, Var | None], cpu: Cpu, is_shared: bool
+    item: Scalar | Store,
+    needs: frozenset[Var],
+    order: Vars,
+    along: Var | None,
+    own: dict[Var, Var | None],
+    cpu: Cpu,
+    is_shared: bool,
 ) -> float:
     """What one node or store costs over the whole kernel. `own` has the lanes that inner loops would choose."""
     width = cpu.lanes
-    depth = max((position + 1 for position, var in enumerate(order) if var in item.vars), default=0)
+    depth = max((position + 1 for position, var in enumerate(order) if var in needs), default=0)
     inner = [var for var in own if var in item.vars]
     if along not in item.vars and inner and along not in order[:depth]:
         along = own[inner[-1]]

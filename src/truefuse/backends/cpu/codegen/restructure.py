@@ -34,6 +34,9 @@ def stretches(kernel: Loops, most: int = _MOST_STRETCHES) -> list[Loops]:
     offsets = (node.offset for node in kernel.nodes if isinstance(node, body.Load))
     turns = [x for offset in offsets for x in sym.atoms(offset) if isinstance(x, sym.Min | sym.Max | sym.Mod)]
     signs = [x.a - x.b for x in turns] + [x.a for x in turns if isinstance(x, sym.Mod)]
+    # The parts of a concatenation are left to `regions`.
+    masks = (x for node in kernel.nodes if isinstance(node, body.Load) for x in body.conjuncts(node.mask))
+    signs += [] if any(_cuts(kernel)) else [x.at for x in masks if isinstance(x, NonNegative)]
     cut = next(filter(None, (_sign_change(at, var) or _sign_change(-at - 1, var) for at in signs)), 0)
     if not cut or most == 1:
         return [kernel]

@@ -65,7 +65,7 @@ def cast(x: str, source: DType, dtype: DType) -> str:
         return f"vne_{source}({x}, (v{source}){{0}})" if source in NATIVE else f"vmask(CONVERT({x} != 0, vi32))"
     if source.is_float and dtype.is_integer and dtype.itemsize < 8:
         return converted(f"vwhole({x})", I32, dtype) if source is F32 else f"CONVERT(CONVERT({x}, vi64), v{dtype})"
-    return converted(x, source, dtype)
+    return f"vlong({x})" if (source, dtype) == (F32, DType.I64) else converted(x, source, dtype)
 
 
 def operation(fn: str, dtype: DType, operands: Sequence[str]) -> str:
@@ -77,7 +77,7 @@ def operation(fn: str, dtype: DType, operands: Sequence[str]) -> str:
         return f"{'-' if fn == 'neg' else '~'}{a}"
     if fn in ("shl", "shr"):
         return f"{a} {'<<' if fn == 'shl' else '>>'} ({b} & {8 * dtype.itemsize - 1})"
-    if fn in INFIX or fn == "rem":
+    if fn in INFIX or (fn == "rem" and not dtype.is_float):
         return f"{grouped(a)} {INFIX.get(fn, '%')} {b}"
     assert fn in lanes.HELPERS[dtype]
     return f"v{fn}_{dtype}({', '.join(operands)})"

@@ -205,6 +205,9 @@ class VectorWriter(Writer):
             text = f"vload_repeated({self.address(load.arg, load.offset)}, {count})"
         elif step == 0 and not each:
             text = f"vsplat_{kind}(*({kind} *)({self.address(load.arg, load.offset)}))"
+        elif step is not None and kind is F32 and lanes.fits_int32(step * self.width):
+            address = self.address(load.arg, load.offset)
+            text = f"vload_spaced({address}, {self.index(step)}, {each or 'vsplat_boolean(1)'})"
         else:
             address, at, width = self._place(load, block.along)
             call = f"vgather_{kind}(" if kind in (F32, I32) and width is I32 else f"GATHER({kind}, "
@@ -240,6 +243,9 @@ class VectorWriter(Writer):
         """The hardware's prefetcher stops at each page, and loses track of a stream among gathers."""
         arg, itemsize = access.arg, access.arg.dtype.itemsize
         if not self.streams or arg.position < 0 or sym.hint(arg.size) * itemsize < self.cpu.uncached_bytes:
+            return
+        if 0 < sym.hint(step) * itemsize < F32.itemsize:
+            # Narrow elements go by slowly enough for the hardware, and each line would be asked for many times.
             return
         run = step
         for var in (var for block in reversed(self.blocks) for var in reversed(block.variables)):
