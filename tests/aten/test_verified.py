@@ -26,3 +26,7 @@ def test_complex_inputs_and_results():
 
 def test_a_view_whose_start_comes_from_data():
     assert_compiles_whole(lambda x, n: (x[n.item() :], x + 1), torch.randn(5, 3), torch.tensor(2))
+
+
+def test_a_search_is_verified_on_generated_boundaries_that_are_out_of_order():
+    assert_compiles_whole(torch.bucketize, torch.randn(50), torch.randn(9).sort().values)

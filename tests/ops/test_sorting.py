@@ -17,6 +17,8 @@ CASES = {
     "median": lambda x: (*x.median(1), *x.median(2, keepdim=True), x.median()),
     "nanmedian": lambda x: (*x.nanmedian(1), x.nanmedian()),
     "mode": lambda x: x.nan_to_num().round().mode(1).values,
+    "search_out_of_order": lambda x: (torch.searchsorted(x, x.flip(1)), torch.bucketize(x, x[0, 0], right=True)),
+    "search": lambda x: [torch.searchsorted(x.round().sort()[0], x.round(), right=right) for right in (False, True)],
 }
 
 

@@ -54,16 +54,18 @@ def median(x: Value, axis: int = -1, skip_nan: bool = False) -> tuple[Value, Val
 def searchsorted(boundaries: Value, x: Value, right: bool = False) -> Value:
     """How many of the ascending `boundaries` lie below each element, or with `right`, do not lie above it.
 
-    `boundaries` is a vector, or has a row for each row of `x`.
+    `boundaries` is a vector, or has a row for each row of `x`. The probes are PyTorch's, so the two agree even on
+    boundaries that are out of order.
     """
-    size, count = boundaries.shape[-1], zeros(x.shape, DType.I64)
-    rows = [positions(x.shape, axis) for axis in range(boundaries.ndim - 1)]
-    # No axis that fits in memory reaches 2⁴⁰ elements.
-    for bit in reversed(range(int(min(sym.bounds(size)[1], 2**40 - 1)).bit_length())):
-        probe = count + (1 << bit)
-        boundary = gather(boundaries, [*rows, probe - 1])
-        count = where((probe <= size) & ~(boundary > x if right else boundary >= x), probe, count)
-    return count
+    size, start = boundaries.shape[-1], zeros(x.shape, DType.I64)
+    rows, end = [positions(x.shape, axis) for axis in range(boundaries.ndim - 1)], start + size
+    # No axis that fits in memory reaches 2⁴⁰ elements. Once `start` has reached `end`, further steps leave `end` alone.
+    for _ in range(int(min(sym.bounds(size)[1], 2**40 - 1)).bit_length()):
+        middle = (start + end) >> 1
+        boundary = gather(boundaries, [*rows, middle])
+        is_past = boundary > x if right else boundary >= x
+        start, end = where(is_past, start, middle + 1), where(is_past, middle, end)
+    return end
 
 
 class Unique(NamedTuple):
