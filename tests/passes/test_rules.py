@@ -187,3 +187,11 @@ def test_holes_are_stored_with_the_graph_and_only_where_a_weight_has_some():
     next(attrs for _, _, attrs, *_ in data["nodes"] if "holes" in attrs)["holes"] = "some"
     with pytest.raises(GraphError, match="holes"):
         decode_graph(data, [])
+
+
+def test_a_view_of_a_number_is_a_number():
+    def build(m):
+        halves = primitives.reshape(ops.full((4, 6), 2.0, F32), (4, 2, 3))
+        return [m.input(F32, 4, 3) * (ops.select(halves, 1, 0) + ops.select(halves, 1, 1))]
+
+    assert len(optimized(build, Op.ELEMENTWISE)) == 1

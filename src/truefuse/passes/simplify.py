@@ -35,6 +35,8 @@ def merge_views(node: Node, facts: Facts) -> Value | None:
     (x,), shape = node.inputs, node.output.shape
     if node["fill"] is not None:
         return None
+    if (fill := number(x)) is not None:
+        return primitives.full(shape, fill, x.dtype)
     if x.node.op is Op.VIEW:
         at = primitives.index_at(x.node["at"], x.shape, node["at"])
         return primitives.view(x.node.inputs[0], shape, lambda *_: at, x.node["fill"])
