@@ -29,7 +29,8 @@ _SHIM = Path(__file__).with_name("aoti_shim.hpp")
 _FORWARDING = """;
 #define aoti_torch_cpu_execute_engine(...) truefuse_execute(this->device_idx_, stream, __VA_ARGS__)
 int truefuse_declarations_end()"""
-"""Inductor takes the operator for a CPU's, as its first argument is there, and so does not select the run's stream."""
+"""Inductor takes the operator for a CPU's, as its first argument is there, and so does not select the run's stream.
+This follows our declaration in its code, and passes that on. The last line takes the semicolon that Inductor adds."""
 
 
 def write_package(module: CompiledModule, exported: ExportedProgram, file: BinaryIO, configs: Any) -> None:

@@ -53,9 +53,9 @@ struct Place {
 #endif
     Place(const Place &) = delete;
 
-    bool can_read(AtenTensorHandle tensor) const {
-        int32_t own = ask(aoti_torch_get_device_type, tensor);
-        return own == aoti_torch_device_type_cpu() || (own == type && ask(aoti_torch_get_device_index, tensor) == index);
+    bool holds(AtenTensorHandle tensor) const {
+        if (ask(aoti_torch_get_device_type, tensor) != type) return false;
+        return type == aoti_torch_device_type_cpu() || ask(aoti_torch_get_device_index, tensor) == index;
     }
 };
 
@@ -78,21 +78,21 @@ size_t bytes_of(const truefuse_binding &binding, AtenTensorHandle tensor) {
     return static_cast<size_t>(ask(aoti_torch_get_numel, tensor)) * binding.item_size;
 }
 
-// A tensor that is not dense in the engine's order is copied into one of `kept`.
+// A tensor that lies elsewhere, or is not dense in the engine's order, is copied into one of `kept`.
 void set_input(truefuse_context *context, const truefuse_binding &binding, int32_t dtype, AtenTensorHandle tensor,
                const Place &place, std::vector<Tensor> &kept) {
-    if (ask(aoti_torch_get_dtype, tensor) != dtype || !place.can_read(tensor))
-        throw std::runtime_error(std::string("input '") + binding.name + "' must be " + binding.dtype +
-                                 ", on the package's device");
+    if (ask(aoti_torch_get_dtype, tensor) != dtype)
+        throw std::runtime_error(std::string("input '") + binding.name + "' must be " + binding.dtype);
     const int64_t *shape = ask(aoti_torch_get_sizes, tensor), *strides = ask(aoti_torch_get_strides, tensor);
     int rank = static_cast<int>(ask(aoti_torch_get_dim, tensor));
-    bool is_dense = true;
+    bool is_usable = true;
     if (rank == binding.rank) {
         truefuse::Shape wanted = strides_of(binding, shape);
-        for (int axis = 0; axis < rank; axis++) is_dense &= shape[axis] == 1 || strides[axis] == wanted[axis];
+        is_usable = place.holds(tensor);
+        for (int axis = 0; axis < rank; axis++) is_usable &= shape[axis] == 1 || strides[axis] == wanted[axis];
     }
-    if (!is_dense) require(aoti_torch_copy_(kept.emplace_back(empty(binding, shape, dtype, place)).get(), tensor, 0));
-    void *data = ask(aoti_torch_get_data_ptr, is_dense ? tensor : kept.back().get());
+    if (!is_usable) require(aoti_torch_copy_(kept.emplace_back(empty(binding, shape, dtype, place)).get(), tensor, 0));
+    void *data = ask(aoti_torch_get_data_ptr, is_usable ? tensor : kept.back().get());
     check(truefuse_context_set_input(context, binding.name, data, shape, rank));
 }
 
