@@ -294,6 +294,20 @@ def test_a_rare_outlier_is_clipped_and_zero_stays_a_level():
     assert zero == 64 and scale == pytest.approx(0.026, rel=0.03)
 
 
+def test_an_offset_in_the_output_hides_no_error():
+    model, batches = mlp(), calls(32, 256)
+    how = {"quantize": truefuse.Quantize("int4_weights", error_budget=0.02), "calibration": batches}
+    model[2].bias += 100
+    fast, (x,) = truefuse.compile(model, batches[0], **how), calls(32, 256)[0]
+    assert (fast(x) - model(x)).square().mean().sqrt() < 0.02 * model(x).std()
+
+
+@pytest.mark.parametrize(("want", "error"), [([9, 11] * 8, 0.5), ([10] * 16, 0.05), ([1, 7], 0.1)])
+def test_the_error_is_over_the_spread_where_there_is_one(want, error):
+    halves = np.float32(want).reshape(2, -1)
+    assert error_of([([x + 0.5], [x]) for x in halves], None) == pytest.approx(error)
+
+
 def test_the_error_is_that_of_the_worst_output():
     want = [np.float32([3, 4, -np.inf]), np.array([1, 2, 3, 4])]
     assert error_of([([np.float32([3, 5, -np.inf]), want[1]], want)], None) == pytest.approx(0.2)
