@@ -324,6 +324,7 @@ def scans_and_sorts(m):
     keys[0, :4] = np.nan, -0.0, 0.0, -np.inf
     x = m.given(keys)
     sums = [ops.cumsum(m.input(I64, 3, 70), axis) for axis in (0, 1)]
+    sums += [ops.logcumsumexp(x, 1), ops.erfinv(ops.tanh(x / 2))]
     return [*sums, primitives.scan(x, "max", 1), primitives.argsort(x, 1), primitives.argsort(x, 1, True, 5)]
 
 

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from truefuse.ir import DType, Size, Value, control, primitives, sym
 from truefuse.ir.primitives import check, gather, scatter
-from truefuse.ops.creation import arange, cast, full, iota, positions
+from truefuse.ops.creation import arange, cast, full, positions
 from truefuse.ops.elementwise import where
-from truefuse.ops.reduction import cumsum
-from truefuse.ops.shape import narrow, normalize_axis, replaced, reshape, stack
+from truefuse.ops.shape import normalize_axis, replaced, reshape, stack
 
 __all__ = [
     "check",
@@ -17,6 +16,7 @@ __all__ = [
     "flat_nonzero",
     "gather",
     "nonzero",
+    "nonzero_columns",
     "put_along_axis",
     "scatter",
     "take",
@@ -63,18 +63,25 @@ def put_along_axis(
 def flat_nonzero(x: Value) -> Value:
     """The row-major positions of the nonzero elements. The host reads their count, which becomes a symbol."""
     chosen = reshape(cast(x, DType.BOOL), (x.size,))
-    ranks = cumsum(cast(chosen, DType.I64), 0)
-    last = (
-        narrow(ranks, 0, x.size - 1, 1)
-        if sym.always_le(1, x.size)
-        else gather(ranks, [iota((1,), lambda _: x.size - 1)], 0)
-    )
-    count = control.read_size(last, 0, sym.bounds(x.size)[1], sym.hint(x.size) // 2)
-    return primitives.scatter(full((count,), 0, DType.I64), [where(chosen, ranks - 1, -1)], arange(x.size))
+    ones, most = cast(chosen, _counted_in(x)), sym.bounds(x.size)[1]
+    count = control.read_size(cast(primitives.reduce(ones, "add", [0]), DType.I64), 0, most, sym.hint(x.size) // 2)
+    places = where(chosen, primitives.scan(ones, "add", 0) - 1, -1)
+    return primitives.scatter(full((count,), 0, DType.I64), [places], arange(x.size))
+
+
+def _counted_in(x: Value) -> DType:
+    return DType.I32 if sym.bounds(x.size)[1] < 2**31 else DType.I64
+
+
+def nonzero_columns(x: Value) -> list[Value]:
+    """For each axis, the int64 positions of the nonzero elements, in row-major order."""
+    flat = flat_nonzero(x)
+    if x.ndim == 1:
+        return [flat]
+    flat, steps = cast(flat, _counted_in(x)), sym.dense_strides(x.shape)
+    return [cast(primitives.elementwise("rem", flat / step, n), DType.I64) for step, n in zip(steps, x.shape)]
 
 
 def nonzero(x: Value) -> Value:
     """[count, x.ndim] int64 positions, in row-major order."""
-    flat = flat_nonzero(x)
-    columns = [primitives.elementwise("rem", flat / step, n) for step, n in zip(sym.dense_strides(x.shape), x.shape)]
-    return stack(columns, 1) if columns else full((flat.shape[0], 0), 0, DType.I64)
+    return stack(nonzero_columns(x), 1) if x.ndim else full((flat_nonzero(x).shape[0], 0), 0, DType.I64)

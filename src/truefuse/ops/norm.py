@@ -33,7 +33,7 @@ def per_channel(x: Value, ndim: int) -> Value:
 
 def vector_norm(x: Value, order: float, axes: int | Sequence[int] | None = None, keepdims: bool = False) -> Value:
     """As `numpy.linalg.vector_norm`."""
-    size = abs(widen(x))
+    size = widen(x) if order == 2 else abs(widen(x))
     if order == 0:
         result = reduction.sum(cast(not_equal(size, 0), size.dtype), axes, keepdims)
     elif math.isinf(order):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from truefuse.ir import DType, Size, Value, primitives, sym
 from truefuse.ops.creation import cast, positions, widen
-from truefuse.ops.elementwise import equal, exp, isinf, isnan, log, where
-from truefuse.ops.shape import Axes, expand_dims, moveaxis, normalize_axes, normalize_axis, squeeze
+from truefuse.ops.elementwise import equal, exp, isinf, isnan, log, maximum, where
+from truefuse.ops.shape import Axes, expand_dims, moveaxis, normalize_axes, normalize_axis, select, squeeze
 
 __all__ = [
     "all",
@@ -28,6 +28,8 @@ __all__ = [
     "sum",
     "var",
 ]
+
+_BLOCK, _MOST_LEVELS = 16, 5
 
 
 def _reduce(x: Value, combine: str, axes: Axes, keepdims: bool) -> Value:
@@ -122,7 +124,25 @@ def logsumexp(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 
 
 def logcumsumexp(x: Value, axis: int) -> Value:
-    # Each prefix is shifted by its own maximum: one shift for all would lose the early terms. That is quadratic work.
-    rows = moveaxis(x, axis, -1)
-    earlier = primitives.iota((rows.shape[-1],) * 2, lambda end, position: end - position) >= 0
-    return moveaxis(logsumexp(where(earlier, expand_dims(rows, -2), -math.inf), -1), -1, axis)
+    return cast(moveaxis(_log_prefixes(widen(moveaxis(x, axis, -1)), _MOST_LEVELS), -1, axis), x.dtype)
+
+
+def _log_prefixes(rows: Value, levels: int) -> Value:
+    """Each prefix is shifted by its own maximum, since one shift for all would lose the early terms.
+
+    That is quadratic work. So it is done within blocks, and then for the blocks' totals.
+    """
+    *others, length = rows.shape
+    if not levels or sym.always_le(length, _BLOCK):
+        earlier = primitives.iota((length, length), lambda end, position: end - position) >= 0
+        return logsumexp(where(earlier, expand_dims(rows, -2), -math.inf), -1)
+    shape = (*others, sym.ceildiv(length, _BLOCK), _BLOCK)
+    blocks = primitives.view(rows, shape, lambda *at: (*at[:-2], sym.minimum(at[-2] * _BLOCK + at[-1], length - 1)))
+    within = _log_prefixes(blocks, 0)
+    totals = _log_prefixes(select(within, -1, _BLOCK - 1), levels - 1)
+    before = primitives.view(totals, shape, lambda *at: (*at[:-2], sym.maximum(at[-2] - 1, 0)))
+    before = where(positions(shape, len(others)) > 0, before, -math.inf)
+    top = maximum(before, within)
+    shift = where(isinf(top), 0, top)
+    both = log(exp(before - shift) + exp(within - shift)) + shift
+    return primitives.view(both, rows.shape, lambda *at: (*at[:-1], at[-1] // _BLOCK, at[-1] % _BLOCK))

@@ -1,4 +1,4 @@
-"""Special functions that no back end has built in. They are worked out in float64, and rounded once."""
+"""Special functions that no back end has built in. Most are worked out in float64, and rounded once."""
 
 from __future__ import annotations
 
@@ -16,6 +16,15 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 """B₂, B₄, ..., which the asymptotic series use."""
 _SHIFT = 10
 """From here on, those series are exact to float64."""
+_ERFINV_NEAR = (
+    *(1.3772153, 0.24976817, -0.0019681398, -0.001692465, 0.00021592571, 7.872193e-06, -4.8639317e-06),
+    *(2.1559556e-07, 6.581609e-08),
+)
+_ERFINV_FAR = (
+    *(2.8329768, 1.0016752, 0.009445723, -0.007640749, 0.0056824577, -0.0035828757, 0.0014992323, -8.290987e-05),
+    *(-0.00032279288, 0.00013370864),
+)
+"""Chebyshev fits of erfinv(x) / x for float32, in w = -ln(1 - x²) up to 4, and past that in √w."""
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -40,8 +49,12 @@ def _inverse_erf(size: Value, gap: Value) -> Value:
 
 
 def erfinv(x: Value) -> Value:
-    wide = cast(x, DType.F64)
-    return cast(copysign(_inverse_erf(abs(wide), 1 - abs(wide)), wide), x.dtype)
+    if x.dtype is DType.F64:
+        return copysign(_inverse_erf(abs(x), 1 - abs(x)), x)
+    wide = cast(x, DType.F32)
+    depth = -log((1 - wide) * (1 + wide))
+    ratio = where(depth < 4, _polynomial(depth - 2, _ERFINV_NEAR), _polynomial(sqrt(depth) - 3, _ERFINV_FAR))
+    return cast(where(equal(abs(wide), 1), math.inf, ratio) * wide, x.dtype)
 
 
 def ndtri(p: Value) -> Value:

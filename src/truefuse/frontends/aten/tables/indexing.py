@@ -25,12 +25,6 @@ def is_mask(index: Value | None) -> bool:
     return index is not None and index.dtype in (DType.BOOL, DType.U8)
 
 
-def columns_of_nonzero(mask: Value) -> list[Value]:
-    positions = ops.flat_nonzero(mask)
-    steps = sym.dense_strides(mask.shape)
-    return [positions] if mask.ndim == 1 else [ops.fmod(positions / step, n) for step, n in zip(steps, mask.shape)]
-
-
 def addresses(x: Value, indices: Indices) -> list[Value]:
     """One index for each axis of `x`, all in the shape of `x[indices]`.
 
@@ -39,7 +33,7 @@ def addresses(x: Value, indices: Indices) -> list[Value]:
     given: list[Value | None] = []
     for index in indices:
         if index is not None and is_mask(index):
-            given += columns_of_nonzero(ops.coerce(index, x.shape[len(given) : len(given) + index.ndim]))
+            given += ops.nonzero_columns(ops.coerce(index, x.shape[len(given) : len(given) + index.ndim]))
         else:
             given.append(index)
     indexed = [axis for axis, index in enumerate(given) if index is not None]
