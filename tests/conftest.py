@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import sys
 
 import hypothesis
 import pytest
@@ -37,6 +38,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same numbers whichever ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,8 +8,7 @@ from truefuse.pytorch.extensions.passes import PASSES
 
 @pytest.fixture(autouse=True)
 def clean_slate():
-    """Seeds the test, and withdraws whatever it registered."""
-    torch.manual_seed(0)
+    """Withdraws whatever the test registered."""
     with torch.no_grad():
         yield
     for registry in (DYNAMO_ATEN_CONVERTERS, TORCH_TRT_DECOMPOSITIONS, PASSES):

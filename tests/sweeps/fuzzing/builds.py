@@ -25,6 +25,8 @@ from tests.sweeps.fuzzing.expectation import hint, owners, strides
 from tests.sweeps.fuzzing.program import IN_PLACE, Call, Line, Program
 from truefuse.backends import backend_for
 from truefuse.backends.base import Options
+from truefuse.backends.cpu import backend as cpu_backend
+from truefuse.backends.cpu import target as cpu_target
 from truefuse.engine import Engine
 from truefuse.engine.cpu import isa
 from truefuse.engine.format.plan import Target
@@ -210,16 +212,24 @@ def _picker(variant: int) -> Callable[[Sequence[Any]], Any]:
 
 @contextlib.contextmanager
 def _varied_target(device: str, variant: int) -> Iterator[None]:
-    """Makes builds take one of a CPU's instruction sets, or any one of a GPU kernel's candidates."""
+    """Makes builds take one of a CPU's instruction sets, or any one of a GPU kernel's candidates.
+
+    A CPU would run most programs as scalar code, since they are small. Three in four get the code of large ones.
+    """
     if device == "cuda":
         from truefuse.backends.cuda import backend
 
         every, pick = backend.candidates, _picker(variant)
-        patch = mock.patch.object(backend, "candidates", lambda *args: [pick(found := every(*args)), *found])
+        patches = [mock.patch.object(backend, "candidates", lambda *args: [pick(found := every(*args)), *found])]
     else:
         usable = [each for each in isa.ISAS.values() if isa.host_features().issuperset(each.features)]
-        patch = mock.patch.object(isa, "native", lambda: usable[(0, 1, 0, 1, 2)[variant % 5] % len(usable)])
-    with patch:
+        chosen = [isa.native(), *usable[1:]][(0, 1, 0, 1, 2)[variant % 5] % len(usable)]
+        patches = [mock.patch.object(cpu_target, "native", lambda: chosen)]
+        if variant // 5 % 4:
+            patches.append(mock.patch.object(cpu_backend, "SMALL_WORK", 0))
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
         yield
 
 
