@@ -51,12 +51,15 @@ def emulate(arch, folder, monkeypatch):
     edit(
         "vector.h",
         ("defined __AVX512F__" if name == "avx512" else "defined __AVX2__", "1"),
-        (r"if LANES (== 16|== 8|> 4)", "if 0"),
         (r"return bits\[0\] \|.*;", "u32 on = 0; EACH_LANE on |= bits[lane]; return on;"),
+    )
+    edit(
+        "access.h",
         (r"if \(vall\(m\)\) return \(vf32\)\{p\[at.*", ""),
         (r"x.at\[i\] = PIXEL\(i\);", "__builtin_trap();"),
     )
-    edit("functions.h", (r"if LANES == 16", "if 0"))
+    for file in ("vector.h", "access.h", "wide.h", "functions.h"):
+        edit(file, (r"if LANES (== 16|== 8|> 4)", "if 0"))
     edit(
         "tile.c",
         (r"/\* Left to itself", f"#ifdef DOT\n{DOT_PRODUCT}#endif\n/*"),

@@ -1,6 +1,8 @@
 """Builds small graphs for one instruction set and compares them with the NumPy interpreter."""
 
+import ctypes
 import dataclasses
+import mmap
 import re
 
 import numpy as np
@@ -32,6 +34,16 @@ def multiplies_bytes(source):
 
 def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def before_a_hole(array):
+    """A copy that ends where unreadable memory starts."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def trace(function, inputs, weights=(), shapes=None):
@@ -90,7 +102,12 @@ def every_template(x, filters, depthwise, w):
     levels = ops.dequantize(ops.cast(ops.floor(ops.clip(w, -3, 3) * 40), DType.I8), ops.full((), 2.0**-12, DType.F32))
     rows = ops.dequantize(ops.cast(ops.floor(x * 20), DType.I8), ops.full((), 2.0**-6, DType.F32))
     integers = ops.matmul(ops.reshape(rows, (-1, 48)), levels)
-    return [attended, warped, ops.argsort(x), integers, *halves]
+    places = ops.cast(ops.floor(ops.abs(x) * 9), DType.I64)
+    scans = [primitives.scan(x, "max", 1), primitives.scan(ops.reshape(x, (40, -1)), "min", 1)]
+    scattered = ops.put_along_axis(x, ops.minimum(places, 29), ops.floor(x), -1, "add")
+    wide = ops.cast(x, DType.F64)
+    rare = ops.erfc(wide) + ops.sin(wide) * ops.atan(wide) + ops.power(ops.abs(wide), ops.tanh(wide) + 1)
+    return [attended, warped, ops.argsort(x), integers, *halves, *scans, scattered, rare]
 
 
 EVERY_TEMPLATE_OPERANDS = [normal(1, 40, 30, 30)], [normal(48, 40, 3, 3), normal(48, 1, 3, 3), normal(48, 40)]

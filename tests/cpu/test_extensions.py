@@ -23,6 +23,12 @@ def halves(x, image, w, filters):
     return [ops.matmul_wide(x, ops.swapaxes(w, 0, 1)), y]
 
 
+def inputs_paired_as_they_run(x, y, odd, even):
+    parts = ops.narrow(x, 2, 0, 202), ops.swapaxes(ops.narrow(y, 2, 1, 202), 1, 2)
+    products = [(x, ops.swapaxes(y, 1, 2)), (x, odd), parts, (parts[0], ops.swapaxes(even, 0, 1))]
+    return [ops.matmul_wide(a, b) for a, b in products]
+
+
 def bfloat16(*shapes):
     return [normal(*shape, dtype=ml_dtypes.bfloat16) for shape in shapes]
 
@@ -33,6 +39,7 @@ INTEGERS = [
     (convolution(1), IMAGE, [levels(50, 40, 3, 3), normal(50, 1, 1, 1)]),
 ]
 HALVES = [(halves, bfloat16((45, 203), (1, 40, 9, 9)), bfloat16((70, 203), (50, 40, 3, 3)))]
+HALVES += [(inputs_paired_as_they_run, bfloat16((2, 45, 203), (2, 37, 203), (203, 70), (41, 202)), [])]
 CASES = [
     ("avx2+vnni", "vpdpbusd", INTEGERS),
     ("avx512+vnni", "vpdpbusd", INTEGERS),

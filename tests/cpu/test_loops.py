@@ -1,9 +1,9 @@
-"""Loop kernels in vector form: tails, masks, strides, gathers, reductions, scans and sorts."""
+"""Loop kernels in vector form: tails, masks, strides, gathers, reductions and sorts."""
 
 import numpy as np
 import pytest
 
-from tests.cpu.harness import assert_agrees, build, check, each_isa, normal, run, trace
+from tests.cpu.harness import assert_agrees, before_a_hole, build, check, each_isa, normal, run, trace
 from truefuse import ops
 from truefuse.ir import DType, primitives, sym
 
@@ -104,11 +104,57 @@ def test_records_are_loaded_in_fours_and_stored_in_pairs(arch, count):
 
 
 @each_isa
-def test_two_rows_are_interleaved_without_a_scatter(arch):
-    def interleaved(x, y):
-        return ops.reshape(ops.stack([x, y], -1), (5, 96)) / 3
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_planes_are_interleaved_without_a_scatter(arch, count):
+    def pixels(*images):
+        return [ops.swapaxes(x, 0, 1) * 3 for x in images]
 
-    assert "vstore_pairs" in check(interleaved, [normal(5, 48), normal(5, 48) + 1], arch=arch).source
+    types = (np.float32, np.float16, np.uint8, np.int16, np.int32)
+    images = [(normal(count, 100 + i) * 40 + 128).astype(dtype) for i, dtype in enumerate(types)]
+    for kernel in check(pixels, images, arch=arch, tolerance=0).plan.kernels:
+        assert "vinterleaved" in kernel.source or kernel.entry.startswith("transposing")
+    graph, _ = trace(pixels, images[:3], shapes=[(count, sym.symbol(name, 1, 999, 200)) for name in "abc"])
+    engine = build(graph, arch=arch)
+    for length in (1, 5, 7, 11, 16, 29):
+        assert_agrees(engine, graph, {}, [x[:, :length].copy() for x in images[:3]], tolerance=0)
+
+
+@each_isa
+def test_every_small_step_reads_no_further_than_its_last_element(arch):
+    def spaced(*rows):
+        return [ops.tanh(ops.narrow(x, 0, 0, 48, step)) for step, x in enumerate(rows, 3)]
+
+    check(spaced, [before_a_hole(normal(47 * step + 1)) for step in range(3, 11)], arch=arch)
+
+
+@each_isa
+def test_part_of_a_vector_of_narrow_elements_reads_no_further(arch):
+    rows = [before_a_hole(np.arange(1, 14).astype(dtype)) for dtype in (np.int8, np.float16, np.uint16, np.uint32)]
+    check(lambda *rows: [ops.tanh(ops.cast(x, DType.F32) / 9) for x in rows], rows, arch=arch)
+
+
+@each_isa
+def test_masks_and_narrow_integers_fill_whole_registers(arch):
+    def narrow(a, b, x, y, wide):
+        joined = ops.concat([x, ops.flip(y, -1)], 0)
+        return [a & ~b, ops.any(a & b, 1), joined, ops.where(x < y, x * y, x - y), ops.max(x, 1), -wide]
+
+    masks, levels = ([normal(9, 331, seed=i + j) for i in range(2)] for j in (0, 2))
+    inputs = [*(x > 1.7 for x in masks), *((x * 60).astype(np.int8) for x in levels), (masks[0] * 9e3).astype("h")]
+    check(narrow, inputs, arch=arch, uses="narrow")
+
+
+@each_isa
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16])
+def test_half_floats_that_are_only_moved_keep_their_bits(arch, dtype):
+    def moved(x, y):
+        return [ops.pad(ops.concat([x, y], 1), [(0, 1), (0, 0)], value=-1.5), ops.where(ops.flip(x, 0) > 0, x, 7)]
+
+    x, y = np.arange(1 << 16, dtype=np.uint16).reshape(2, 256, 128).view(dtype.numpy)
+    joined, chosen = run(build(trace(moved, [x, y])[0], arch=arch), [x, y])
+    assert joined.tobytes() == np.vstack([np.hstack([x, y]), np.full((1, 256), -1.5, dtype.numpy)]).tobytes()
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(chosen.astype("f"), np.where(x[::-1] > 0, x.astype("f"), 7))
 
 
 @each_isa
@@ -132,11 +178,21 @@ def test_evenly_spaced_elements(arch, count):
 
 
 @each_isa
-def test_distances_between_rows_are_summed_along_the_rows(arch):
+@pytest.mark.parametrize("count", [80, 81, 83])
+def test_distances_between_rows_are_summed_along_four_rows_at_a_time(arch, count):
     def distances(a, b):
         return ops.sum(ops.abs(ops.expand_dims(a, 1) - ops.expand_dims(b, 0)), -1)
 
-    assert "vload_spaced" not in check(distances, [normal(64, 128), normal(80, 128)], arch=arch).source
+    source = check(distances, [normal(64, 125), before_a_hole(normal(count, 125))], arch=arch).source
+    assert "vsum_fours" in source and "vload_spaced" not in source
+
+
+@each_isa
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64, np.uint32, np.int16])
+def test_integer_reductions_over_the_whole_range(arch, dtype):
+    x = np.random.default_rng(0).integers(0, 1 << 64, (3, 70, 83), np.uint64).astype(dtype)
+    combiners = ("add", "mul", "max", "min")
+    check(lambda x: [primitives.reduce(x | 1, fn, [axis]) for fn in combiners for axis in (1, 2)], [x], arch=arch)
 
 
 @each_isa
@@ -224,20 +280,6 @@ def test_neighbours_are_gathered_in_pairs(arch, width):
     assert "vgather_2" in engine.source
 
 
-def test_colliding_scatters_keep_their_order():
-    index = np.random.default_rng(0).integers(-3, 40, 5000)
-
-    def scatters(x, index, updates):
-        return [primitives.scatter(x, [index], updates, combine) for combine in ("set", "add", "max")]
-
-    def rows(x, index, updates):
-        at = [ops.reshape(index, (-1, 1)), ops.positions(updates.shape, 1)]
-        return [primitives.scatter(x, at, updates, combine) for combine in ("set", "add")]
-
-    check(scatters, [normal(37), index, normal(5000)], tolerance=0)
-    check(rows, [normal(37, 21), index, normal(5000, 21)], tolerance=0)
-
-
 @each_isa
 def test_transposing_a_square_at_a_time(arch):
     def crossed(x, y, halves):
@@ -248,15 +290,23 @@ def test_transposing_a_square_at_a_time(arch):
     )
 
 
+@each_isa
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint16, np.uint32, np.int64, np.float64])
+def test_transposing_keeps_every_bit_of_every_width(arch, dtype):
+    bits = np.random.default_rng(0).integers(0, 1 << 64, (67, 45), np.uint64)
+    x = bits.view(dtype) if dtype is np.float64 else (bits % 2 if dtype is np.bool_ else bits).astype(dtype)
+    engine = build(trace(lambda x: primitives.copy(ops.transpose(x)), [x])[0], arch=arch)
+    assert "tf_transpose" in engine.source and run(engine, [x])[0].tobytes() == x.T.tobytes()
+
+
 @pytest.mark.parametrize("length", [5, 100, 1500])
-def test_sorts_are_stable_and_scans_inclusive(length):
+def test_sorts_are_stable(length):
     floats = np.round(normal(3, length) * 4)
     floats[:, 1], floats[0, 3], floats[1, 2], floats[2, 0] = np.nan, -np.inf, -0.0, np.nan
     whole = (normal(3, length) * 50).astype(np.int8)
 
     def everything(*values):
-        sorts = [primitives.argsort(x, 1, down, count) for x in values for down in (False, True) for count in (None, 4)]
-        return sorts + [primitives.scan(x, combine, 1) for x in values for combine in ("add", "max")]
+        return [primitives.argsort(x, 1, down, count) for x in values for down in (False, True) for count in (None, 4)]
 
     check(everything, [floats, whole])
 

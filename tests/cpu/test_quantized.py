@@ -15,6 +15,7 @@ from tests.cpu.harness import (
 )
 from truefuse import ops
 from truefuse.backends.cpu import CpuBackend
+from truefuse.backends.cpu.rewrites import integer
 from truefuse.errors import UnsupportedError
 from truefuse.ir import DType, primitives, sym
 
@@ -47,6 +48,13 @@ def convolution(groups, stride=(2, 1), padding=((1, 2), (2, 0)), dilation=(1, 2)
         return primitives.conv(image, ops.dequantize(filters, scales, filter_zeros), stride, padding, dilation, groups)
 
     return convolve
+
+
+@each_byte_isa
+@pytest.mark.parametrize("sign", [DType.I8, DType.U8])
+def test_rows_of_either_sign_are_multiplied_exactly(arch, sign, monkeypatch):
+    monkeypatch.setattr(integer, "type_to_multiply", lambda *_: sign)
+    assert multiplies_bytes(check(integer_products, *integer_operands(29, 200, 37), arch).source)
 
 
 @each_byte_isa

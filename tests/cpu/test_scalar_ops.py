@@ -3,10 +3,12 @@
 import itertools
 import math
 
+import mpmath
 import numpy as np
 import pytest
 
 from tests.cpu.harness import RUNNABLE, build, each_isa, normal, run, trace
+from truefuse import ops
 from truefuse.backends.cpu import backend
 from truefuse.backends.cpu.codegen import lanes
 from truefuse.ir import DType, interpret, primitives
@@ -46,7 +48,7 @@ def assert_same(graph, inputs, arch, names):
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in DType if not dtype.is_float8])
 def test_operations(dtype, arch):
-    if arch not in (None, RUNNABLE[0]) and dtype not in (DType.F32, DType.F64, DType.I32, DType.BOOL, DType.I64):
+    if arch not in (None, RUNNABLE[0]) and dtype.is_half:
         pytest.skip("the code for this type is the same on every instruction set")
     a, b = (x.ravel() for x in np.meshgrid(edge_values(dtype), edge_values(dtype)))
     names = [name for name, op in SCALAR_OPS.items() if op.accepts(dtype)]
@@ -97,7 +99,8 @@ def test_every_half_float_widens_and_every_midpoint_rounds_to_even(dtype, arch):
     ("names", "units"),
     [
         (["exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos"], 2.5),
-        (["tan", "asin", "acos", "atan"], 4),
+        (["tan", "asin", "acos", "atan", "erfc"], 4),
+        (["sinh", "cosh", "asinh", "acosh", "atanh", "lgamma"], 1),
     ],
 )
 def test_vector_functions_are_within_their_stated_error(arch, names, units):
@@ -109,30 +112,62 @@ def test_vector_functions_are_within_their_stated_error(arch, names, units):
     for name, got in zip(names, run(engine, [x])):
         assert f"v{name}_f32" in engine.source
         with np.errstate(all="ignore"):
-            exact = SCALAR_OPS[name].numpy(x.astype(np.float64))
-            rounded = exact.astype(np.float32)
-        finite = np.isfinite(rounded)
-        np.testing.assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
-        error = np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))
-        assert error.max() <= units, (name, error.max(), x[finite][error.argmax()])
+            assert_within(units, got, SCALAR_OPS[name].numpy(x.astype(np.float64)), name)
+
+
+FLOAT64_UNITS = {
+    **dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos"], 2.5),
+    **dict.fromkeys(["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"], 4),
+    **dict.fromkeys(["erfc", "lgamma"], 6),
+}
+
+
+def exactly(name, x):
+    """In more digits than float64 has. NumPy lacks some functions, and mpmath is slow, so give it few numbers."""
+    if name not in ("erf", "erfc", "lgamma"):
+        return SCALAR_OPS[name].numpy(x.astype(np.longdouble))
+    function = {"erf": mpmath.erf, "erfc": mpmath.erfc, "lgamma": mpmath.loggamma}[name]
+    with mpmath.workdps(22):
+        return np.array([str(function(number)) for number in x], np.longdouble)
+
+
+def assert_within(units, got, exact, name):
+    rounded = exact.astype(got.dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
+    assert (np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= units, name
 
 
 @each_isa
+@np.errstate(all="ignore")
 def test_float64_functions_are_within_their_stated_error(arch):
     generator = np.random.default_rng(0)
-    everywhere = generator.integers(0, 1 << 64, 100_000, np.uint64).view(np.float64)
-    x = np.concatenate([everywhere, np.linspace(-3, 3, 100_001), np.linspace(-750, 720, 50_001), [5e-324, 1e-310]])
-    names = ["exp", "log", "tanh"]
-    engine = build(trace(lambda x: [primitives.elementwise(name, x) for name in names], [x])[0], arch=arch)
-    for name, got in zip(names, run(engine, [x])):
+    everywhere = generator.integers(0, 1 << 64, 40_000, np.uint64).view(np.float64)
+    # Sorted, so that few vectors have a lane for which the C library is called.
+    turns = np.arange(20_000) ** 2 * (np.pi / 2)
+    edges = [5e-324, 1e-310, 710.3, -710.3, 1023.9, -1074.2, *(1 + 2.0 ** -np.arange(53)), *(2.0 ** -np.arange(53) - 1)]
+    x = np.sort(np.concatenate([everywhere, turns, np.linspace(-3, 3, 60_001), np.linspace(-750, 720, 20_001), edges]))
+    few = np.sort(np.concatenate([np.arange(1, 60) / 2, generator.uniform(0, 3, 900), generator.uniform(3, 28, 600)]))
+    special = {"erf": few - 6, "erfc": few - 1, "lgamma": np.concatenate([few, 10.0 ** np.arange(-320, 308, 7)])}
+    inputs = [special.get(name, x) for name in FLOAT64_UNITS]
+    graph, _ = trace(lambda *values: list(map(primitives.elementwise, FLOAT64_UNITS, values)), inputs)
+    for (name, units), given, got in zip(FLOAT64_UNITS.items(), inputs, run(engine := build(graph, arch=arch), inputs)):
         assert f"v{name}_f64" in engine.source
-        with np.errstate(all="ignore"):
-            exact = getattr(np, name)(x.astype(np.longdouble))
-            rounded = exact.astype(np.float64)
-        finite = np.isfinite(rounded)
-        np.testing.assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
-        error = np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))
-        assert error.max() <= 2.5, (name, error.max(), x[finite][error.argmax()])
+        assert_within(units, got, exactly(name, given), name)
+
+
+@each_isa
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_powers_of_any_size_and_angles_are_within_their_stated_error(arch, dtype):
+    generator, limit = np.random.default_rng(0), np.log(np.finfo(dtype).max)
+    logarithms = np.concatenate([generator.uniform(-reach, reach, 20_000) for reach in (limit, 1, 1e-4)])
+    x, y = np.exp(logarithms).astype(dtype), (generator.uniform(-1.1, 1.1, 60_000) * limit / logarithms).astype(dtype)
+    x[np.flatnonzero(y > 0)[::50]] = 0
+    graph, _ = trace(lambda x, y: [primitives.elementwise("pow", x, y), ops.atan2(x - 1, 1 / y)], [x, y])
+    powers, angles = run(build(graph, arch=arch), [x, y])
+    assert_within(5 if dtype is np.float32 else 2.5, powers, x.astype(np.longdouble) ** y, "pow")
+    assert_within(4, angles, np.arctan2((x - 1).astype(np.longdouble), 1 / y), "atan2")
 
 
 @each_isa

@@ -140,17 +140,20 @@ def _is_below(kernel: Kernel, operations: int) -> bool:
     return sym.bounds(work(kernel))[1] < operations
 
 
-def _is_small(function: CFunction) -> bool:
-    return function.header == Writer.header and sym.bounds(function.work)[1] < SMALL_WORK
+def _level(function: CFunction) -> str:
+    """Of optimisation. Scalar code that matters is left to the C compiler to vectorise."""
+    if function.header != Writer.header:
+        return "-O2"
+    return "-O0" if sym.bounds(function.work)[1] < SMALL_WORK else "-O3"
 
 
 def _groups(functions: Sequence[CFunction]) -> list[tuple[str, list[CFunction]]]:
     """Shares the functions out among compiler processes, each with its level of optimisation."""
-    large = {function.name for function in functions if not _is_small(function)}
+    levels = {function.name: _level(function) for function in sorted(functions, key=_level)}
     distinct = sorted({f.name: f for f in functions}.values(), key=lambda f: (-len(f.statements), f.name))
     groups = []
-    for level in ("-O2", "-O0"):
-        chosen = [function for function in distinct if (function.name in large) == (level == "-O2")]
+    for level in ("-O2", "-O3", "-O0"):
+        chosen = [function for function in distinct if levels[function.name] == level]
         count = min(-(-sum(len(f.statements) for f in chosen) // _UNIT_CHARACTERS), 2 * jobs(), len(chosen))
         groups += [(level, chosen[start::count]) for start in range(count)]
     return groups

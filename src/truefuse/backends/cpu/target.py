@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from truefuse.engine.cpu.cores import cache_sizes, usable_cores
-from truefuse.engine.cpu.isa import Isa, native
+from truefuse.engine.cpu.isa import Isa, is_amd, native
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Cpu:
     """And from memory."""
     prefetched_streams: int = 16
     """How many interleaved runs through memory the hardware's prefetcher follows."""
+    prefetch_level: int = 2
+    """The cache into which loops prefetch. Zen 5 loses a third of its last-level cache's rate with the second."""
 
     parallel_rows = 128
     has_costly_launches = False
@@ -37,7 +39,7 @@ class Cpu:
     @staticmethod
     def here() -> Cpu:
         """This machine, as far as the process can use it."""
-        cpu, sizes = Cpu(native(), usable_cores()), cache_sizes()
+        cpu, sizes = Cpu(native(), usable_cores(), prefetch_level=1 if is_amd() else 2), cache_sizes()
         own = sizes.get(2, cpu.uncached_bytes)
         return replace(cpu, l1_bytes=sizes.get(1, cpu.l1_bytes), l2_bytes=own // 2, uncached_bytes=own)
 

@@ -76,6 +76,11 @@ def host_features() -> frozenset[str]:
     return frozenset(name for name in known if library().truefuse_python_has_feature(name.encode()))
 
 
+def is_amd() -> bool:
+    """No other maker's processors have SSE4a."""
+    return bool(library().truefuse_python_has_feature(b"sse4a"))
+
+
 def native() -> Isa:
     for isa in ISAS.values():
         if host_features().issuperset(isa.features):

@@ -80,6 +80,40 @@ INLINE vf32 vtanh_f32(vf32 x) {
     return with_sign_of(vwhere_f32(vlt_f32(size, V(0.6f)), near, far), x);
 }
 
+#if LANES == 16
+INLINE vf32 looked_up(vf32 table, vf32 shifted) {
+    __asm__("vpermps %2, %1, %0" : "=v"(shifted) : "v"(shifted), "vm"(table));
+    return shifted;
+}
+
+/* A polynomial for each of 16 intervals, whose middles run from 0 to 4. A register holds one coefficient of them all. */
+INLINE vf32 verf_f32(vf32 x) {
+    static const vf32 tables[] = {
+        {0.00015119703f, 0.00010182813f, -3.1377415e-06f, -8.066443e-05f, -8.856802e-05f, -4.8783655e-05f, -6.1192754e-06f,
+         1.499016e-05f, 1.665931e-05f, 1.0650931e-05f, 4.9883433e-06f, 1.8377822e-06f, 5.499813e-07f, 1.3608538e-07f,
+         2.8149302e-08f, 4.903826e-09f},
+        {0, 0.0006693002f, 0.0009212782f, 0.00068726344f, 0.00023702398f, -0.00011605798f, -0.00024728233f, -0.00021549591f,
+         -0.00013093445f, -6.1690684e-05f, -2.3498691e-05f, -7.3918072e-06f, -1.9443612e-06f, -4.3116196e-07f,
+         -8.1053116e-08f, -1.2969504e-08f},
+        {-0.0071323807f, -0.005698071f, -0.002313671f, 0.0010529876f, 0.0029161011f, 0.0030806772f, 0.0022716804f,
+         0.0013057623f, 0.00060999463f, 0.00023643846f, 7.695116e-05f, 2.1188414e-05f, 4.961269e-06f, 9.914781e-07f,
+         1.6956733e-07f, 2.486931e-08f},
+        {0, -0.019928128f, -0.03219959f, -0.033847824f, -0.027434234f, -0.01808252f, -0.009924924f, -0.004593985f,
+         -0.0018068539f, -0.00060679193f, -0.0001745744f, -4.3129203e-05f, -9.165761e-06f, -1.6778162e-06f, -2.6481482e-07f,
+         -3.6067167e-08f},
+        {0.30090111f, 0.28024676f, 0.22640768f, 0.15866287f, 0.09644799f, 0.050856296f, 0.023261081f, 0.009228876f,
+         0.0031761525f, 0.000948173f, 0.00024553167f, 5.5151995e-05f, 1.07460455e-05f, 1.8162264e-06f, 2.662718e-07f,
+         3.386214e-08f},
+        {0, 0.29391825f, 0.54929924f, 0.74210095f, 0.868572f, 0.94065356f, 0.9763484f, 0.9917061f, 0.997447f, 0.9993115f,
+         0.9998376f, 0.9999665f, 0.999994f, 0.99999905f, 0.9999999f, 1},
+    };
+    vf32 size = vbelow(V(4), vabs_f32(x)), shifted = vfma(size, V(3.75f), V(ROUNDER));
+    vf32 within = vfma(size, V(3.75f), ROUNDER - shifted), sum = looked_up(tables[0], shifted);
+#pragma GCC unroll 8
+    for (int i = 1; i < 6; i++) sum = vfma(sum, within, looked_up(tables[i], shifted));
+    return with_sign_of(sum, x);
+}
+#else
 INLINE vf32 verf_f32(vf32 x) {
     vf32 size = vbelow(V(4), vabs_f32(x));
     vf32 rest = POLYNOMIAL(size * size, -0.00061112916f, 0.005016228f, -0.026781958f, 0.1128223f, -0.37612534f, 0.12837915f);
@@ -90,6 +124,19 @@ INLINE vf32 verf_f32(vf32 x) {
     vf32 power = POLYNOMIAL(fraction, 0.0013264726f, 0.009671513f, 0.055507336f, 0.24022242f, 0.693147f, 1);
     vf32 far = 1 - (vf32)((vu32)power + ((vu32)shifted << 23));
     return with_sign_of(vwhere_f32(vle_f32(V(0.9f), size), far, vfma(rest, size, size)), x);
+}
+#endif
+
+/* Within 4 units in the last place. (1 + 2x) e^(x²) erfc(x) stays near 1, and is smooth in x / (x + 2). The leading half
+   of x has an exact square, which shows what rounding drops from x². */
+INLINE vf32 verfc_f32(vf32 x) {
+    vf32 size = vbelow(V(10.1f), vabs_f32(x)), ratio = size / (size + 2), square = size * size;
+    vf32 leading = (vf32)((vi32)size & ~0xfff), dropped = vfma(leading - size, leading + size, square - leading * leading);
+    vf32 shifted, small = small_expm1(reduced(-square, &shifted) + dropped);
+    vf32 rest = ratio * POLYNOMIAL(ratio - 0.5f, -0.036048558f, -0.22850892f, -0.20429601f, 0.28010628f, 0.41464406f,
+                                   -0.46601364f, -0.6344658f, 1.6296989f, -1.4789698f, 0.55395675f);
+    vf32 tail = scaled((vfma(rest, small, rest + small) + 1) / vfma(size, V(2), V(1)), shifted);
+    return vwhere_f32(vlt_f32(x, V(0)), 2 - tail, vwhere_f32(vle_f32(V(10.1f), x), V(0), tail));
 }
 
 /* ln(m), with x = m * 2^exponent and m within a factor √2 of 1. */
@@ -172,15 +219,27 @@ INLINE vf32 vrem_f32(vf32 x, vf32 y) {
     return with_sign_of(vwhere_f32(vlt_f32(rest, V(0)), rest + divisor, rest), x);
 }
 
-/* Within 5 units in the last place. The error grows with y, so large powers and special cases go to the C library. */
+HELPER vf32 large_power(vf32 x, vf32 y) {
+    halves_f64 a = vsplit_f64(CONVERT(x, vf64)), b = vsplit_f64(CONVERT(y, vf64));
+    return CONVERT(vjoin_f64((halves_f64){rough_pow(a.low, b.low), rough_pow(a.high, b.high)}), vf32);
+}
+
+/* Within 5 units in the last place. The error grows with y, so large powers are taken in float64. */
 INLINE vf32 vpow_f32(vf32 x, vf32 y) {
     vboolean vanishes = veq_i32((vi32)x, (vi32){0}) & vlt_f32(V(0), y);
-    vboolean usual = vlt_f32(V(0), x) & vlt_f32(x, V(INFINITY)) & vle_f32(vabs_f32(y), V(4));
+    vboolean usual = vlt_f32(V(0), x) & vlt_f32(x, V(INFINITY)) & vlt_f32(vabs_f32(y), V(INFINITY));
     if (!FUSES || !vall(usual | vanishes)) return BY_LANE(__builtin_powf(x[lane], y[lane]));
-    vf32 exponent, rest = log_parts(vwhere_f32(vanishes, V(1), x), &exponent) * 1.44269504f;
+    x = vwhere_f32(vanishes, V(1), x);
+    if (!vall(vle_f32(vabs_f32(y), V(4)))) return vwhere_f32(vanishes, V(0), large_power(x, y));
+    vf32 exponent, rest = log_parts(x, &exponent) * 1.44269504f;
     vf32 n = vround_f32(y * (exponent + rest)), fraction = vfma(y, rest, vfma(y, exponent, -n));
     vf32 result = scaled(small_expm1(fraction * 0.693147181f) + 1, vabove(V(-200), vbelow(V(200), n)) + ROUNDER);
     return vwhere_f32(vanishes, V(0), result);
 }
+
+/* The rarer functions are rounded from float64. */
+#define DEFINE_NARROWED(name) INLINE vf32 v##name##_f32(vf32 x) { return CONVERT(v##name##_f64(CONVERT(x, vf64)), vf32); }
+DEFINE_NARROWED(sinh) DEFINE_NARROWED(cosh) DEFINE_NARROWED(asinh) DEFINE_NARROWED(acosh) DEFINE_NARROWED(atanh)
+DEFINE_NARROWED(lgamma)
 
 #undef V

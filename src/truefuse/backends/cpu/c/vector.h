@@ -1,7 +1,6 @@
 /* Vectors of LANES elements. Each operation has a portable form, and most have one for x86 that compilers would miss.
 
-   A `vboolean` is a mask. &, | and ^ work on it; all else goes through the helpers. Lanes that a mask turns off
-   never touch memory. */
+   A `vboolean` is a mask. &, | and ^ work on it; all else goes through the helpers. */
 #pragma once
 #include "scalar.h"
 
@@ -116,9 +115,15 @@ INLINE vu8 vlow_bytes(vi32 x) {
     typedef i64 quarters __attribute__((vector_size(32)));
     return (vu8)((quarters)joined)[0];
 }
+INLINE vu16 vlow_halves(vi32 x) {
+    union { vi32 all; vu16 halves[2]; } both;
+    vi32 even = {0x05040100, 0x0d0c0908, 0, 0, 0x05040100, 0x0d0c0908};
+    __asm__("vpshufb %2, %1, %0; vpermq $8, %0, %0" : "=x"(both.all) : "x"(x), "x"(even));
+    return both.halves[0];
+}
 #define DEFINE_WIDTHS(T, widen, narrow)                                                                      \
     INLINE vi32 vfrom_##T(v##T x) { vi32 y; __asm__(widen " %1, %0" : "=x"(y) : "m"(x)); return y; }         \
-    INLINE v##T vto_##T(vi32 x) { return sizeof(T) == 1 ? CONVERT(vlow_bytes(x), v##T) : CONVERT(CONVERT(x, vi16), v##T); }
+    INLINE v##T vto_##T(vi32 x) { return sizeof(T) == 1 ? CONVERT(vlow_bytes(x), v##T) : CONVERT(vlow_halves(x), v##T); }
 #else
 #define DEFINE_WIDTHS(T, widen, narrow)                         \
     INLINE vi32 vfrom_##T(v##T x) { return CONVERT(x, vi32); }  \
@@ -129,213 +134,20 @@ DEFINE_WIDTHS(i8, "vpmovsxbd", "vpmovdb")
 DEFINE_WIDTHS(u16, "vpmovzxwd", "vpmovdw")
 DEFINE_WIDTHS(i16, "vpmovsxwd", "vpmovdw")
 
-/* Masked and indexed memory. Loads give zero in the lanes that are off. */
+/* The other integers of up to 32 bits are compared as int32. Flipping the top bit keeps the order of a uint32. */
 
-#define IS_FIRST_HALF(m) (vlanes_on(m) == (1u << LANES / 2) - 1)
-#define DEFINE_MASKED(T)                                            \
-    HELPER v##T vload_some_##T(const T *p, vboolean m) {            \
-        v##T x = {0};                                               \
-        EACH_LANE_OF(m) x[lane] = p[lane];                          \
-        return x;                                                   \
-    }                                                               \
-    INLINE v##T vload_where_##T(const T *p, vboolean m) {           \
-        if (vall(m)) return vload_##T(p);                           \
-        if (!IS_FIRST_HALF(m)) return vload_some_##T(p, m);         \
-        v##T x = {0};                                               \
-        __builtin_memcpy(&x, p, sizeof x / 2);                      \
-        return x;                                                   \
-    }                                                               \
-    INLINE void vstore_where_##T(T *p, v##T x, vboolean m) {        \
-        if (vall(m)) vstore_##T(p, x);                              \
-        else if (IS_FIRST_HALF(m)) __builtin_memcpy(p, &x, sizeof x / 2); \
-        else EACH_LANE_OF(m) p[lane] = x[lane];                     \
-    }
-DEFINE_MASKED(i8) DEFINE_MASKED(i16) DEFINE_MASKED(i64) DEFINE_MASKED(u8) DEFINE_MASKED(u16) DEFINE_MASKED(u32)
-DEFINE_MASKED(u64) DEFINE_MASKED(f64)
-
-#define GATHER(T, p, at, m) ({                                                 \
-    v##T x = {0};                                                              \
-    if (vall(m)) _Pragma("GCC unroll 16") EACH_LANE x[lane] = (p)[(at)[lane]]; \
-    else EACH_LANE_OF(m) x[lane] = (p)[(at)[lane]];                            \
-    x;                                                                         \
-})
-#define SCATTER(p, at, x, m) EACH_LANE_OF(m) (p)[(at)[lane]] = (x)[lane]
-
-#if LANES == 16
-INLINE vf32 vload_where_f32(const f32 *p, vboolean m) { return __builtin_ia32_loadups512_mask(p, (vf32){0}, m); }
-INLINE void vstore_where_f32(f32 *p, vf32 x, vboolean m) { __builtin_ia32_storeups512_mask(p, x, m); }
-INLINE vf32 vgather_f32(const f32 *p, vi32 at, vboolean m) { return __builtin_ia32_gathersiv16sf((vf32){0}, p, at, m, 4); }
-#elif LANES == 8
-INLINE vf32 vload_where_f32(const f32 *p, vboolean m) { return __builtin_ia32_maskloadps256((const vf32 *)p, m); }
-INLINE void vstore_where_f32(f32 *p, vf32 x, vboolean m) {
-    if (vall(m)) vstore_f32(p, x); /* AMD's masked stores are slow */
-    else if (IS_FIRST_HALF(m)) __builtin_memcpy(p, &x, sizeof x / 2);
-    else __builtin_ia32_maskstoreps256((vf32 *)p, m, x);
-}
-#ifdef __clang__
-#define __builtin_ia32_gathersiv8sf __builtin_ia32_gatherd_ps256
-#endif
-INLINE vf32 vgather_f32(const f32 *p, vi32 at, vboolean m) { return __builtin_ia32_gathersiv8sf((vf32){0}, p, at, (vf32)m, 4); }
-#else
-DEFINE_MASKED(f32)
-INLINE vf32 vgather_f32(const f32 *p, vi32 at, vboolean m) {
-    if (vall(m)) return (vf32){p[at[0]], p[at[1]], p[at[2]], p[at[3]]};
-    return GATHER(f32, p, at, m);
-}
-#endif
-INLINE vi32 vload_where_i32(const i32 *p, vboolean m) { return (vi32)vload_where_f32((const f32 *)p, m); }
-INLINE void vstore_where_i32(i32 *p, vi32 x, vboolean m) { vstore_where_f32((f32 *)p, (vf32)x, m); }
-INLINE vi32 vgather_i32(const i32 *p, vi32 at, vboolean m) { return (vi32)vgather_f32((const f32 *)p, at, m); }
-
-/* Elements that lie `step` apart. With AVX2, broadcasts and blends take half as long as a gather. */
-INLINE vf32 vload_spaced(const f32 *p, i64 step, vboolean m) {
-#if LANES == 8
-#define TWO(i) __builtin_ia32_blendps256(vsplat_f32(p[(i) * step]), vsplat_f32(p[(i + 1) * step]), 0xaa)
-#define FOUR(i) __builtin_ia32_blendps256(TWO(i), TWO(i + 2), 0xcc)
-    if (vall(m)) return __builtin_ia32_blendps256(FOUR(0), FOUR(4), 0xf0);
-    if (IS_FIRST_HALF(m)) return __builtin_ia32_blendps256(FOUR(0), (vf32){0}, 0xf0);
-#undef FOUR
-#undef TWO
-#endif
-    return vgather_f32(p, LANE_IDS * (i32)step, m);
-}
-
-/* A gather whose lanes usually rise by less than one element each, so that one load holds them all. */
-INLINE vf32 vgather_near(const f32 *p, vi32 at, vboolean m) {
-    if (!vall(m)) return vgather_f32(p, at, m);
-    vi32 apart = at - at[0];
-    u32 span = apart[LANES - 1];
-    if (span == LANES - 1 && vall(veq_i32(apart, LANE_IDS))) return vload_f32(p + at[0]);
-    if (LANES > 4 && span < LANES && vall(vle_i32((vi32){0}, apart) & vle_i32(apart, vsplat_i32(span)))) {
-        vf32 run = vload_where_f32(p + at[0], vfirst(span + 1));
-        return vpick(run, run, apart);
-    }
-    return vgather_f32(p, at, vsplat_boolean(1));
-}
-
-INLINE void vscatter_f32(f32 *p, vi32 at, vf32 x, vboolean m) {
-#if LANES == 16
-    __builtin_ia32_scattersiv16sf(p, m, at, x, 4);
-#else
-    if (vall(m)) _Pragma("GCC unroll 8") EACH_LANE p[at[lane]] = x[lane];
-    else SCATTER(p, at, x, m);
-#endif
-}
-
-typedef f32 quarter __attribute__((vector_size(16), aligned(4), may_alias));
-typedef struct {
-    vf32 at[4];
-} vfour;
-
-#if LANES == 8
-INLINE vf32 vload_halves(const f32 *low, const f32 *high) {
-    vf32 x;
-    __asm__("vmovups %1, %x0; vinsertf128 $1, %2, %0, %0" : "=x"(x) : "m"(*(const quarter *)low), "m"(*(const quarter *)high));
-    return x;
-}
-#endif
-
-/* Transposes each 4 × 4 square that four vectors make. */
-INLINE vfour vtranspose_fours(vfour x) {
-    vi32 base = LANE_IDS & ~3, singles = base + (LANE_IDS >> 1 & 1) + (LANE_IDS & 1) * LANES;
-    vi32 pairs = base + (LANE_IDS & 1) + (LANE_IDS >> 1 & 1) * LANES;
-    vf32 a = vpick(x.at[0], x.at[1], singles), b = vpick(x.at[0], x.at[1], singles + 2);
-    vf32 c = vpick(x.at[2], x.at[3], singles), d = vpick(x.at[2], x.at[3], singles + 2);
-    return (vfour){{vpick(a, c, pairs), vpick(a, c, pairs + 2), vpick(b, d, pairs), vpick(b, d, pairs + 2)}};
-}
-
-/* Offsets that are not negative, kept in memory, because loading a lane is cheaper than extracting it. */
-typedef union {
-    vi32 all;
-    u32 each[LANES];
-} places;
-#define PLACES(name, at) places name = {at}; __asm__("" : "+m"(name))
-
-/* The two adjacent elements at each place, as the first two vectors. It takes half as long as two gathers. */
-INLINE vfour vgather_2(const f32 *p, const places *at) {
-    typedef f64 pair __attribute__((aligned(4), may_alias));
-    typedef f64 pairs __attribute__((vector_size(sizeof(vf32))));
-#define PAIRS(lane) *(const pair *)(p + at->each[lane]), *(const pair *)(p + at->each[lane + 1])
-#if LANES == 16
-    pairs a = {PAIRS(0), PAIRS(4), PAIRS(8), PAIRS(12)}, b = {PAIRS(2), PAIRS(6), PAIRS(10), PAIRS(14)};
-#elif LANES == 8
-    pairs a = {PAIRS(0), PAIRS(4)}, b = {PAIRS(2), PAIRS(6)};
-#else
-    pairs a = {PAIRS(0)}, b = {PAIRS(2)};
-#endif
-#undef PAIRS
-    vi32 firsts = (LANE_IDS & ~3) + (LANE_IDS & 1) * 2 + (LANE_IDS >> 1 & 1) * LANES;
-    return (vfour){{vpick((vf32)a, (vf32)b, firsts), vpick((vf32)a, (vf32)b, firsts + 1)}};
-}
-
-/* The four adjacent elements at each place. */
-INLINE vfour vgather_4(const f32 *p, const places *at) {
-    vfour x;
-#define PIXEL(lane) *(const quarter *)(p + at->each[lane])
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; i++) {
-#if LANES == 16
-        __asm__("vmovups %1, %x0; vinsertf32x4 $1, %2, %0, %0; vinsertf32x4 $2, %3, %0, %0; vinsertf32x4 $3, %4, %0, %0"
-                : "=v"(x.at[i]) : "m"(PIXEL(i)), "m"(PIXEL(i + 4)), "m"(PIXEL(i + 8)), "m"(PIXEL(i + 12)));
-#elif LANES == 8
-        x.at[i] = vload_halves(p + at->each[i], p + at->each[i + 4]);
-#else
-        x.at[i] = PIXEL(i);
-#endif
-    }
-#undef PIXEL
-    return vtranspose_fours(x);
-}
-
-/* Every other element, with `way` 1 from `p` on and with -1 back from it. No load passes the last one that is wanted. */
-INLINE vf32 vload_alternate(const f32 *p, int way) {
-    p -= way > 0 ? 0 : 2 * (LANES - 1);
-#if LANES == 8
-    /* Loads place the halves, because shuffles across them are slow. */
-    vf32 a = vload_halves(p + 4 - 4 * way, p + 4 + 4 * way), b = vload_halves(p + 7 - 4 * way, p + 7 + 4 * way);
-    return vpick(a, b, way > 0 ? (vi32){0, 2, 9, 11, 4, 6, 13, 15} : (vi32){11, 9, 2, 0, 15, 13, 6, 4});
-#else
-    vi32 at = 2 * (way > 0 ? LANE_IDS : LANES - 1 - LANE_IDS);
-    return vpick(vload_f32(p), vload_f32(p + LANES - 1), at - (at >= LANES));
-#endif
-}
-INLINE vf32 vload_even_f32(const f32 *p) { return vload_alternate(p, 1); }
-INLINE vf32 vload_even_where_f32(const f32 *p, vboolean m) {
-    if (vall(m)) return vload_even_f32(p);
-    vf32 bits = (vf32)vbits(m), off = {0};
-    vi32 which = LANE_IDS >> 1 | (LANE_IDS & 1) * LANES;
-    vf32 low = vload_where_f32(p, vmask((vi32)vpick(bits, off, which)));
-    return vpick(low, vload_where_f32(p + LANES, vmask((vi32)vpick(bits, off, which + LANES / 2))), 2 * LANE_IDS);
-}
-
-/* `p` and the elements before it. */
-INLINE vf32 vreversed(vf32 x) { return vpick(x, x, LANES - 1 - LANE_IDS); }
-INLINE vf32 vload_back_f32(const f32 *p) { return vreversed(vload_f32(p - (LANES - 1))); }
-INLINE vf32 vload_back_where_f32(const f32 *p, vboolean m) {
-    return vreversed(vload_where_f32(p - (LANES - 1), vmask((vi32)vreversed((vf32)vbits(m)))));
-}
-INLINE vf32 vload_even_back_f32(const f32 *p) { return vload_alternate(p, -1); }
-INLINE vf32 vload_even_back_where_f32(const f32 *p, vboolean m) {
-    return vreversed(vload_even_where_f32(p - 2 * (LANES - 1), vmask((vi32)vreversed((vf32)vbits(m)))));
-}
-
-/* Each element `count` times. */
-INLINE vf32 vload_repeated(const f32 *p, int count) {
-    vf32 few = vload_where_f32(p, vfirst(LANES / count));
-    return vpick(few, few, LANE_IDS / count);
-}
-
-/* The lanes of `a` and `b` in turn. */
-INLINE void vstore_pairs(f32 *p, vf32 a, vf32 b, vboolean m) {
-    vi32 low = LANE_IDS >> 1 | (LANE_IDS & 1) * LANES, high = low + LANES / 2;
-    if (vall(m)) {
-        vstore_f32(p, vpick(a, b, low)), vstore_f32(p + LANES, vpick(a, b, high));
-        return;
-    }
-    vf32 bits = (vf32)vbits(m);
-    vstore_where_f32(p, vpick(a, b, low), vmask((vi32)vpick(bits, bits, low)));
-    vstore_where_f32(p + LANES, vpick(a, b, high), vmask((vi32)vpick(bits, bits, high)));
-}
+#define PICK(m, yes, no) (__typeof__(yes))((m) & (__typeof__(m))(yes) | ~(m) & (__typeof__(m))(no))
+#define DEFINE_ORDER(T, as_i32, as_bits)                                                                  \
+    INLINE vboolean veq_##T(v##T a, v##T b) { return veq_i32(as_i32(a), as_i32(b)); }                     \
+    INLINE vboolean vne_##T(v##T a, v##T b) { return vne_i32(as_i32(a), as_i32(b)); }                     \
+    INLINE vboolean vlt_##T(v##T a, v##T b) { return vlt_i32(as_i32(a), as_i32(b)); }                     \
+    INLINE vboolean vle_##T(v##T a, v##T b) { return vle_i32(as_i32(a), as_i32(b)); }                     \
+    INLINE v##T vwhere_##T(vboolean m, v##T yes, v##T no) { return PICK(as_bits(vbits(m)), yes, no); }    \
+    INLINE v##T vmax_##T(v##T a, v##T b) { return PICK(a < b, b, a); }                                    \
+    INLINE v##T vmin_##T(v##T a, v##T b) { return PICK(a < b, a, b); }
+#define FLIPPED(x) (vi32)((x) ^ 0x80000000)
+DEFINE_ORDER(u8, vfrom_u8, vto_u8) DEFINE_ORDER(i8, vfrom_i8, vto_i8) DEFINE_ORDER(u32, FLIPPED, )
+DEFINE_ORDER(u16, vfrom_u16, vto_u16) DEFINE_ORDER(i16, vfrom_i16, vto_i16)
 
 /* Arithmetic. `vabove` and `vbelow` are a maximum and a minimum that give `b` if either operand is NaN. */
 
@@ -422,9 +234,11 @@ INLINE vi64 vlong(vf32 x) {
 INLINE vf32 vwiden_bf16(vu16 x) { return (vf32)(vfrom_u16(x) << 16); }
 INLINE vu16 vnarrow_bf16(vf32 x) {
     vu32 bits = (vu32)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
-    vboolean loses_nan = veq_i32((vi32)bits & 0x7f0000, (vi32){0});
-    vi32 nan = vwhere_i32(loses_nan, (vi32)bits | 0x400000, (vi32)bits);
-    return vto_u16(vwhere_i32(veq_f32(x, x), (vi32)rounded, nan) >> 16);
+    if (__builtin_expect(vlanes_on(vne_f32(x, x)), 0)) {
+        vboolean loses_nan = veq_i32((vi32)bits & 0x7f0000, (vi32){0});
+        rounded = vwhere_u32(veq_f32(x, x), rounded, vwhere_u32(loses_nan, bits | 0x400000, bits));
+    }
+    return vto_u16((vi32)(rounded >> 16));
 }
 #if LANES == 16
 INLINE vf32 vwiden_f16(vu16 x) { return __builtin_ia32_vcvtph2ps512_mask((vi16)x, (vf32){0}, 0xffff, 4); }
@@ -465,6 +279,19 @@ INLINE vf32 vchecked(vf32 x, vboolean live, const i32 *code, i32 *status) {
     combine(all, SWAPPED(all, 1));                             \
 })
 
+/* Each lane combined with those before it, and with the total `before` them all. The earlier operand stands first. */
+#define LATER(x, distance, fill) \
+    (__typeof__(x))vpick((vf32)x, (vf32)fill, LANE_IDS - distance + ((LANE_IDS < distance) & 2 * LANES))
+#define RUNNING(combine, before, x, identity) ({                    \
+    __typeof__(x) run = x;                                          \
+    run = combine(LATER(run, 1, identity), run);                    \
+    run = combine(LATER(run, 2, identity), run);                    \
+    if (LANES > 4) run = combine(LATER(run, 4, identity), run);     \
+    if (LANES > 8) run = combine(LATER(run, 8, identity), run);     \
+    combine(before, run);                                           \
+})
+#define LAST_LANE(x) (__typeof__(x))vpick((vf32)x, (vf32)x, vsplat_i32(LANES - 1))
+
 /* Three more totals that take turns with one, so that an addition need not wait for the one before. Passing them along
    costs only moves between registers. */
 typedef struct {
@@ -503,5 +330,7 @@ INLINE vf32 vsum_result(vsum sum, boolean has_turns) {
     return sum.total + vwhere_f32(veq_f32(sum.dropped, sum.dropped), sum.dropped, (vf32){0});
 }
 
-#include "functions.h"
+#include "access.h"
 #include "wide.h"
+#include "wide_functions.h"
+#include "functions.h"

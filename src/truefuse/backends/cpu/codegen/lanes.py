@@ -15,19 +15,21 @@ from truefuse.schedule.kernel import Store
 NATIVE = (DType.F32, DType.I32, DType.BOOL)
 """The types whose vectors fill one register."""
 
+_ORDER = {"max", "min", "where", *COMPARISONS}
+_FUNCTIONS = {name for name, op in scalar.SCALAR_OPS.items() if op.kinds == "f"} | {"abs", "exp_weight", *_ORDER}
 HELPERS = {
-    DType.F32: {"abs", "max", "min", "where", "sqrt", "floor", "ceil", "trunc", "round", *COMPARISONS}
-    | {"exp", "exp2", "exp_weight", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "pow", "checked"}
-    | {"tan", "asin", "acos", "atan", "atan2", "rem", "at_least", "nearest"},
-    DType.F64: {"abs", "max", "min", "where", "exp", "exp_weight", "log", "tanh", *COMPARISONS},
-    DType.I32: {"abs", "max", "min", "where", *COMPARISONS},
+    **{dtype: _ORDER for dtype in DType if dtype.is_integer},
+    DType.F32: _FUNCTIONS | {"checked", "rem", "at_least", "nearest"},
+    DType.F64: _FUNCTIONS,
+    DType.I32: _ORDER | {"abs"},
+    DType.I64: _ORDER | {"abs"},
 }
 """The operations for which vector.h has a function."""
 
 OPERATORS = ("add", "sub", "mul", "and", "or", "xor", "not", "neg", "shl", "shr")
 """The operations that C has for every vector type."""
 
-_INT32_ROOM = 2**31 - 2**20
+INT32_ROOM = 2**31 - 2**20
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -49,23 +51,23 @@ def repeats(load: Load, var: Var, lanes: int) -> int | None:
     return next((count for count in (2, 4, 8) if count < lanes and varying == var // count), None)
 
 
-def interleaved(stores: Sequence[Store], var: Var, lanes: int) -> dict[Store, Store | None]:
-    """The stores that fill memory in turn along `var`, two by two. The lower maps to the higher, and that to None."""
-    places = {(x.arg, x.offset, x.mask): x for x in stores if x.arg.dtype is DType.F32 and x.combine == "set"}
-    pairs: dict[Store, Store | None] = {}
-    for low in places.values() if len(places) == len(stores) else ():
-        high = places.get((low.arg, low.offset + 1, low.mask))
-        if high is None or low in pairs or high in pairs:
-            continue
-        if low.mask is body.TRUE and stride(low.offset, var, lanes) == 2:
-            pairs[low], pairs[high] = high, None
-    return pairs
+def interleaved(stores: Sequence[Store], var: Var, lanes: int) -> dict[Store, tuple[Store, ...]]:
+    """The stores of which two to four fill memory in turn along `var`, each with all of those in order."""
+    plain = (x for x in stores if x.combine == "set" and x.mask is body.TRUE and x.arg.dtype is not DType.BOOL)
+    places = {(x.arg, x.offset): x for x in plain if x.arg.dtype.itemsize <= 4}
+    groups: dict[Store, tuple[Store, ...]] = {}
+    for first in places.values() if len(places) == len(stores) else ():
+        if isinstance(count := stride(first.offset, var, lanes), int) and 2 <= count <= 4:
+            group = tuple(x for i in range(count) if (x := places.get((first.arg, first.offset + i))))
+            if len(group) == count and groups.keys().isdisjoint(group):
+                groups |= dict.fromkeys(group, group)
+    return groups
 
 
 def fits_int32(size: Size) -> bool:
     """Whether `size` can be computed in 32 bits. Sums and products may wrap on the way, but other operands not."""
     parts = [size, *(operand for atom in sym.atoms(size) for operand in atom.operands)]
-    return all(sym.bounds(part)[0] > -_INT32_ROOM and sym.bounds(part)[1] < _INT32_ROOM for part in parts)
+    return all(sym.bounds(part)[0] > -INT32_ROOM and sym.bounds(part)[1] < INT32_ROOM for part in parts)
 
 
 def varying_part(size: Size, var: Var) -> Size:
@@ -81,7 +83,7 @@ def is_foreseen(offset: Size, var: Var) -> bool:
 @functools.lru_cache(maxsize=1 << 14)
 def held_as(node: Scalar) -> DType:
     """The element type of the vector that holds `node`. An int64 whose values are small takes half the room."""
-    return DType.I32 if node.dtype is DType.I64 and _magnitude(node) < _INT32_ROOM else node.dtype
+    return DType.I32 if node.dtype is DType.I64 and magnitude(node) < INT32_ROOM else node.dtype
 
 
 def working_type(node: Apply) -> DType:
@@ -92,18 +94,21 @@ def working_type(node: Apply) -> DType:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _magnitude(node: Scalar) -> float:
+def magnitude(node: Scalar) -> float:
+    """A bound on the size of an integer."""
     if isinstance(node, Const):
         return abs(node.value)
     if isinstance(node, Index):
         return max(map(abs, sym.bounds(node.at))) if fits_int32(node.at) else math.inf
     if isinstance(node, Apply):
         if node.fn == "cast" and not (source := node.args[0].dtype).is_float:
-            return _INT32_ROOM - 1 if source is DType.I32 else source.highest
+            return INT32_ROOM - 1 if source is DType.I32 else source.highest
         if node.fn in ("where", "max", "min"):
-            return max(map(_magnitude, node.args[-2:]))
+            return max(map(magnitude, node.args[-2:]))
+        if node.fn in ("div", "rem") and isinstance(divisor := node.args[1], Const) and divisor.value > 0:
+            return min(magnitude(node.args[0]), divisor.value if node.fn == "rem" else math.inf)
         if node.fn in ("add", "sub", "mul"):
-            a, b = map(_magnitude, node.args)
+            a, b = map(magnitude, node.args)
             return max(a, 1) * max(b, 1) if node.fn == "mul" else a + b
     return math.inf
 
@@ -117,10 +122,6 @@ def is_direct(node: Apply) -> bool:
         return dtype is DType.F32 or (not dtype.is_float and _is_plain_divisor(node.args[1]))
     converts = "cast" in node.fn or node.fn in body.ROUNDINGS
     return converts or dtype is DType.BOOL or node.fn in OPERATORS or node.fn in HELPERS.get(dtype, ())
-
-
-def combines_directly(fold: Fold) -> bool:
-    return fold.dtype in NATIVE or fold.combine in OPERATORS or fold.combine in HELPERS.get(fold.dtype, ())
 
 
 def _is_plain_divisor(node: Scalar) -> bool:
@@ -142,12 +143,16 @@ def cost(item: Scalar | Store, var: Var | None, lanes: int) -> float:
     if isinstance(item, Load | Store):
         step = stride(item.offset, var, lanes)
         if step == 1 or (step == 0 and isinstance(item, Load)):
-            # Only 32-bit lanes have masked accesses. Part of a vector of any others goes lane by lane.
-            if step == 1 and item.arg.dtype.itemsize != 4 and sym.hint(var.extent) < lanes:
+            # Part of a vector goes lane by lane, where its type has no masked accesses.
+            is_masked = item.arg.dtype.itemsize == 4 or (lanes == 16 and item.arg.dtype.itemsize < 4)
+            if step == 1 and not is_masked and sym.hint(var.extent) < lanes:
                 return 3 * sym.hint(var.extent)
             return 1 if item.arg.dtype in NATIVE else 2
-        if step in (2, -1, -2) and isinstance(item, Load) and item.arg.dtype is DType.F32:
-            return 3
+        is_float_load = isinstance(item, Load) and item.arg.dtype is DType.F32
+        if is_float_load and isinstance(step, int) and -2 <= step <= (8 if lanes == 16 else 2):
+            return 1.5 * max(step, 2)
+        if step == 0 and isinstance(item, Store) and var not in item.value.vars:
+            return 1
         if step is None and isinstance(item, Load) and repeats(item, var, lanes):
             return 1.5
         native = item.arg.dtype in (DType.F32, DType.I32) and fits_int32(varying_part(item.offset, var))
@@ -158,7 +163,7 @@ def cost(item: Scalar | Store, var: Var | None, lanes: int) -> float:
     if isinstance(item, Index | NonNegative):
         return 1 + _index_cost(item.at, var, lanes)
     if isinstance(item, Fold):
-        return 1 if combines_directly(item) else 2 * lanes
+        return 1
     assert isinstance(item, Apply)
     if not is_direct(item):
         return lanes * (operations(item) + 1)

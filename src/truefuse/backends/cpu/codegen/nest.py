@@ -39,6 +39,8 @@ def cheapest_form(kernel: Loops, cpu: Cpu) -> tuple[Loops, Nest]:
     """The kernel with its gathers paired, and perhaps a loop unrolled or joined, and the nest that runs it."""
     kernel = neighbours.paired(kernel)
     forms = [(form, _best_nest(form, cpu)) for form in (kernel, *restructure.variants(kernel, cpu.lanes))]
+    if forms[0][1].along is None and (form := restructure.jammed(kernel)):
+        forms.append((form, _best_nest(form, cpu)))
     # Unrolling takes longer to compile, so it must gain something.
     return min(forms, key=lambda pair: pair[1].cost * (1 if pair[0] is kernel else 1.15))
 
@@ -108,7 +110,7 @@ def _needed_loops(items: Sequence[Scalar | Store]) -> dict[Scalar | Store, froze
 
 
 def _shared_accesses(kernel: Loops, fours: set[Load], along: Var, width: int) -> set[Load | Store]:
-    """Those that are made together and shuffled. Pairs of stores are no reason to take on gathers, which are slow."""
+    """Those that are made together and shuffled. Interleaved stores are no reason to take on slow gathers."""
     shared: set[Load | Store] = {load for load in fours if typical_step(load.offset, along) >= 4}
     others = (x for x in kernel.nodes if isinstance(x, Load) and x not in shared)
     if all(lanes.cost(load, along, width) <= 3 for load in others):
@@ -162,7 +164,7 @@ def _miss_cost(access: Load | Store, loops: Sequence[Var], along: Var | None, cp
 
 
 @contextmanager
-def shared_loops(writer: VectorWriter, nest: Nest, alone: bool, stores: Sequence[Store] = ()) -> Iterator[Size]:
+def shared_loops(writer: Writer, nest: Nest, alone: bool, stores: Sequence[Store] = ()) -> Iterator[Size]:
     """Opens the outer loops. A piece is a stretch of one of them, with all of those inside it.
 
     If `stores` are given, they are all that the loops do.
@@ -185,10 +187,10 @@ def shared_loops(writer: VectorWriter, nest: Nest, alone: bool, stores: Sequence
     with writer.pieces(counters, alone):
         for var, counter, n in zip(order[:split], counters, lengths):
             writer.bind(var, writer.named(counter * n))
-            if var is along:
+            if var is along and isinstance(writer, VectorWriter):
                 writer.spread(var)
         start = counters[-1] * lengths[-1]
-        loop = writer.vector_loop if cut is along else writer.loop
+        loop = writer.vector_loop if cut is along and isinstance(writer, VectorWriter) else writer.loop
         stop = sym.minimum(start + lengths[-1], cut.extent)
         with loop(cut, start, stop), writer.nest(order[split + 1 :], along, stores):
             yield extent(counters)

@@ -52,7 +52,9 @@ def stored_bits(kernel: Contraction) -> int:
 def panels_for(kernel: Contraction, tile: Tile) -> PanelSource:
     if found := block_scaled.packable(kernel):
         return _BlockScaledPanels(kernel, tile, found)
-    return _PackedPanels(kernel, tile) if is_prepacked(kernel) else PanelSource(kernel, tile)
+    if is_prepacked(kernel):
+        return _PackedPanels(kernel, tile)
+    return _PairedPanels(kernel, tile) if tile.dot else PanelSource(kernel, tile)
 
 
 def _packed_as(kernel: Contraction) -> DType:
@@ -84,6 +86,42 @@ class PanelSource:
     def _source(self, writer: VectorWriter, first: Size) -> str:
         offset = self.start + first * (self.step_bytes // self.weights.dtype.itemsize)
         return writer.define("const void *", writer.address(self.weights, offset), "panel")
+
+
+class _PairedPanels(PanelSource):
+    """Two steps of a column's bfloat16 are packed as the bits of one float32."""
+
+    def open(self, writer: VectorWriter, place: Place) -> None:
+        kernel, depth = self.kernel, extent(self.kernel.k)
+        pair = sym.loop_var("pair", sym.ceildiv(depth, self.depth_multiple) * (self.depth_multiple // 2))
+        step = sym.loop_var("step", depth)
+        element = body.substitute(kernel.b, {**merged(kernel.n, place.column), **merged(kernel.k, step)})
+        self.weights = writer.reserve("panel", DType.F32, pair.extent * self.tile.columns)
+        words = dataclasses.replace(self.tile, stored=DType.F32, dot=None)
+        start = Store(self.weights, 0, _adjacent_pair(writer, element, step, pair) or _joined_pair(element, step, pair))
+        microkernel.pack_panel(writer, words, start, (pair,), place.column, place.left, place.width)
+
+
+def _adjacent_pair(writer: VectorWriter, element: Scalar, step: Var, pair: Var) -> Scalar | None:
+    """One load, if the pairs lie together in memory and on a boundary of 32 bits."""
+    if not isinstance(element, Load) or element.arg.dtype is not DType.BF16 or element.mask is not body.TRUE:
+        return None
+    rest = element.offset - step
+    if step in sym.variables(rest) or sym.mod(rest, 2) != 0 or sym.mod(step.extent, 2) != 0:
+        return None
+    arg = Arg(element.arg.position, DType.F32, element.arg.size // 2)
+    writer.pointers[arg] = f"((const f32 *){writer.pointers[element.arg]})"
+    return Load(arg, rest // 2 + pair, body.nonnegative(step.extent // 2 - 1 - pair))
+
+
+def _joined_pair(element: Scalar, step: Var, pair: Var) -> Scalar:
+    def bits(at: Size) -> Scalar:
+        inside = body.substitute(element, {step: sym.minimum(at, step.extent - 1)})
+        value = body.apply("where", body.nonnegative(step.extent - 1 - at), inside, body.const(0, DType.F32))
+        return body.apply("bitcast", value, dtype=DType.U32)
+
+    low = body.apply("shr", bits(2 * pair), body.const(16, DType.U32))
+    return body.apply("bitcast", body.apply("or", low, bits(2 * pair + 1)), dtype=DType.F32)
 
 
 class _PackedPanels(PanelSource):

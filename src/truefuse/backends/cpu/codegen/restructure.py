@@ -14,7 +14,7 @@ from truefuse.schedule.loops import normalized, with_loops
 
 _MOST_REGIONS, _MOST_STRETCHES = 8, 4
 _MOST_COPIES = 4
-_MOST_UNROLLED_NODES = 600
+_MOST_UNROLLED_NODES, _MOST_JAMMED_NODES = 600, 24
 
 
 def regions(kernel: Loops, most: int = _MOST_REGIONS) -> list[Loops]:
@@ -60,6 +60,25 @@ def variants(kernel: Loops, width: int) -> Iterator[Loops]:
             yield written_out(kernel, var)
 
 
+def jammed(kernel: Loops) -> Loops | None:
+    """The last outer loop unrolled into the reductions, if they share a row. Its last point may be visited again."""
+    if not kernel.outer or not _shares_rows(kernel, var := kernel.outer[-1]):
+        return None
+    group, copy = sym.loop_var("group", sym.ceildiv(var.extent, _MOST_COPIES)), sym.loop_var("copy", _MOST_COPIES)
+    at = {var: sym.minimum(group * _MOST_COPIES + copy, var.extent - 1)}
+    return written_out(with_loops(kernel, (*kernel.outer[:-1], group, copy), kernel.inner, at), copy)
+
+
+def _shares_rows(kernel: Loops, var: Var) -> bool:
+    """Whether a small kernel only reduces rows, and reads one of them again at each of many values of `var`."""
+    if len(kernel.nodes) > _MOST_JAMMED_NODES or sym.hint(var.extent) < 4 * _MOST_COPIES:
+        return False
+    rows = {x for fold in kernel.nodes if isinstance(fold, body.Fold) for x in fold.over}
+    only_reduces = all(store.vars.isdisjoint(kernel.inner) and store.combine == "set" for store in kernel.stores)
+    loads = (x for x in kernel.nodes if isinstance(x, body.Load))
+    return only_reduces and any(var not in x.vars and not rows.isdisjoint(x.vars) for x in loads)
+
+
 def written_out(kernel: Loops, var: Var) -> Loops:
     copies = (store.rewritten(Rewriter({var: i})) for i in range(sym.hint(var.extent)) for store in kernel.stores)
     outer = tuple(other for other in kernel.outer if other is not var)
@@ -93,4 +112,10 @@ def _narrowed(kernel: Loops, var: Var, start: int, stop: int) -> Loops:
 
 
 def _cost(kernel: Loops) -> int:
-    return sum(operations(node) * (4 if isinstance(node, body.Load) else 1) for node in kernel.nodes)
+    def each(node: body.Scalar) -> int:
+        if not isinstance(node, body.Load):
+            return operations(node)
+        # Only 32-bit lanes have quick masked loads on every target.
+        return 4 if node.mask is body.TRUE or node.arg.dtype.itemsize == 4 else 12
+
+    return sum(map(each, kernel.nodes))

@@ -49,6 +49,11 @@ def dots(cpu: Cpu, weights: DType) -> list[Dot]:
     return found or [dot for dot in [_PAIRS] if dot.weights is weights]
 
 
+def dots_for_levels(cpu: Cpu, rows: DType) -> list[Dot]:
+    """An instruction on bytes takes rows of one sign only. Those of the other are widened."""
+    return [dot for dot in dots(cpu, DType.I8) if dot.rows is rows] or [_PAIRS]
+
+
 @dataclass(frozen=True)
 class Tile:
     """Sums for `rows` rows of `vectors` registers of `lanes` elements. Its panels hold the type `stored`.

@@ -10,7 +10,6 @@ from truefuse.backends.cpu.codegen import lanes, syntax
 from truefuse.backends.cpu.codegen.lanes import NATIVE
 from truefuse.backends.cpu.codegen.syntax import INFIX, ctype, grouped
 from truefuse.ir import DType, scalar
-from truefuse.schedule.body import Fold
 
 F32, I32, BOOL = DType.F32, DType.I32, DType.BOOL
 _ON_MASKS = {
@@ -28,8 +27,13 @@ _ON_MASKS = {
 }
 
 
-def identity(fold: Fold) -> str:
-    return f"vsplat_{ctype(fold.dtype)}({syntax.literal(scalar.identity(fold.combine, fold.dtype), fold.dtype)})"
+def identity(combine: str, dtype: DType) -> str:
+    return f"vsplat_{ctype(dtype)}({syntax.literal(scalar.identity(combine, dtype), dtype)})"
+
+
+def combiner(combine: str, dtype: DType) -> str:
+    """The function or macro that combines two vectors."""
+    return f"v{combine}_{dtype}" if combine in ("max", "min") else f"v{combine}"
 
 
 def stored_as(dtype: DType) -> DType:

@@ -7,22 +7,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from truefuse.backends.cpu.codegen import lanes, syntax
-from truefuse.backends.cpu.codegen.lanes import NATIVE, held_as
+from truefuse.backends.cpu.codegen.lanes import held_as
 from truefuse.backends.cpu.codegen.syntax import ctype
-from truefuse.backends.cpu.codegen.vector_syntax import cast, converted, divided, identity, operation, stored_as
-from truefuse.backends.cpu.codegen.writer import SHORT_SUM, CBlock, Writer
+from truefuse.backends.cpu.codegen.vector_folds import write_folds
+from truefuse.backends.cpu.codegen.vector_syntax import (
+    cast,
+    converted,
+    divided,
+    operation,
+    stored_as,
+)
+from truefuse.backends.cpu.codegen.writer import CBlock, Writer
 from truefuse.backends.cpu.target import Cpu
-from truefuse.ir import DType, Size, Var, scalar, sym
+from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Apply, Checked, Const, Fold, Index, Indirect, Load, NonNegative, Scalar
+from truefuse.schedule.body import Apply, Arg, Checked, Const, Fold, Index, Indirect, Load, NonNegative, Scalar
 from truefuse.schedule.kernel import Kernel, Store
 
 F32, I32, I64, BOOL = DType.F32, DType.I32, DType.I64, DType.BOOL
 _LOADS = {1: "vload", 2: "vload_even", -1: "vload_back", -2: "vload_even_back"}
 """By the step from lane to lane."""
 _AHEAD_BYTES = 2048
-_ADDITION_LATENCY, _MANY_TERMS = 6, 16
-"""The first is in operations that a core can do meanwhile."""
 
 
 class VectorWriter(Writer):
@@ -82,18 +87,26 @@ class VectorWriter(Writer):
             self.store_all(stores)
 
     def store_all(self, stores: Sequence[Store]) -> None:
-        """Two that interleave, as the parts of complex numbers do, are made together."""
+        """Those that interleave, as the parts of complex numbers and a pixel's colours do, are made together."""
         block = self._lanes_of(frozenset[Var]().union(*(store.vars for store in stores)))
-        pairs = lanes.interleaved(stores, block.along, self.width) if block and block.along is not None else {}
+        groups = lanes.interleaved(stores, block.along, self.width) if block and block.along is not None else {}
         for store in stores:
-            if store not in pairs:
+            if not block or store not in groups:
                 self.store(store)
-            elif high := pairs[store]:
-                live = block and block.live
-                values = f"{self.vector(store.value)}, {self.vector(high.value)}"
-                self.line(
-                    f"vstore_pairs({self.address(store.arg, store.offset)}, {values}, {live or 'vsplat_boolean(1)'});"
-                )
+            elif store is groups[store][0]:
+                self._store_interleaved(groups[store], block.live)
+
+    def _store_interleaved(self, group: Sequence[Store], live: str) -> None:
+        arg, count, wide = group[0].arg, len(group), group[0].arg.dtype.wide
+        word, kind = wide if wide.itemsize == 4 else I32, stored_as(arg.dtype)
+        words = [f"(vf32){converted(self.vector(store.value, wide), wide, word)}" for store in group]
+        sources = self.define("vfour", f"{{{{{', '.join(words)}}}}}")
+        for part in range(count):
+            value = converted(f"(v{word})vinterleaved({sources}, {count}, {part})", word, wide)
+            value = f"vnarrow_{arg.dtype}({value})" if arg.dtype.is_half else value
+            operands = f"{self.address(arg, group[0].offset + part * self.width)}, {value}"
+            mask = f"vinterleaved_live({live}, {count}, {part})"
+            self.line(f"vstore_where_{kind}({operands}, {mask});" if live else f"vstore_{kind}({operands});")
 
     def _lanes_of(self, variables: frozenset[Var]) -> CBlock | None:
         """The block along whose lanes something with these variables varies."""
@@ -109,6 +122,9 @@ class VectorWriter(Writer):
     def vector(self, node: Scalar, dtype: DType | None = None) -> str:
         """`node` in every lane. `dtype` chooses between the two ways to hold an int64."""
         dtype, name = dtype or held_as(node), self.value(node)
+        if isinstance(node, Apply) and node.fn == "where" and (held_as(node), dtype) == (I64, I32):
+            # Choosing takes half as long after narrowing.
+            return operation("where", I32, [self.vector(node.args[0]), *(self.vector(x, I32) for x in node.values)])
         if self.is_scalar(node):
             return f"vsplat_{ctype(dtype)}({name})"
         return name if held_as(node) is dtype else f"CONVERT({name}, v{dtype})"
@@ -239,6 +255,11 @@ class VectorWriter(Writer):
             name = known[load.arg, start] = self.define("vfour", call)
         return f"{name}.at[{which}]"
 
+    def prefetch(self, arg: Arg, offset: Size, condition: str = "") -> None:
+        """The element need not exist, because a prefetch cannot fault."""
+        text = f"__builtin_prefetch({self.address(arg, offset)}, 0, {4 - self.cpu.prefetch_level});"
+        self.line(f"if ({condition}) {text}" if condition else text)
+
     def _fetch_ahead(self, access: Load | Store, step: Size, condition: str) -> None:
         """The hardware's prefetcher stops at each page, and loses track of a stream among gathers."""
         arg, itemsize = access.arg, access.arg.dtype.itemsize
@@ -269,11 +290,14 @@ class VectorWriter(Writer):
                 combined = body.apply(store.combine, Load(store.arg, store.offset, store.mask), store.value)
                 return self.store(Store(store.arg, store.offset, combined, store.mask))
         dtype, (shared, each) = store.arg.dtype, self._masks(store.mask, block)
-        kind = stored_as(dtype)
+        kind, step = stored_as(dtype), lanes.stride(store.offset, block.along, self.width)
+        if step == 0 and each and self.is_scalar(store.value):
+            with self.block(f"if ({shared} && vlanes_on({each}))" if shared else f"if (vlanes_on({each}))"):
+                return super().store(Store(store.arg, store.offset, store.value))
         value = self.vector(store.value, dtype.wide)
         value = f"vto_u8(-vbits({value}))" if dtype is BOOL else value
         value = f"vnarrow_{dtype}({value})" if dtype.is_half else value
-        if lanes.stride(store.offset, block.along, self.width) == 1:
+        if step == 1:
             address = self.address(store.arg, store.offset)
             self._fetch_ahead(store, 1, shared)
             text = f"vstore_where_{kind}({address}, {value}, {each})" if each else f"vstore_{kind}({address}, {value})"
@@ -286,6 +310,10 @@ class VectorWriter(Writer):
     def _apply(self, node: Apply) -> str:
         fn, source, dtype = node.fn, lanes.working_type(node), held_as(node)
         args = list(node.args)
+        if found := _range_check(node):
+            return f"vlt_u64((vu64){self.vector(found[0], I64)}, (vu64){self.vector(found[1], I64)})"
+        if fn == "where" and _is_foreseen(args[0]) and self.is_scalar(args[0]):
+            return f"{self.value(args[0])} ? {self.vector(args[1], dtype)} : {self.vector(args[2], dtype)}"
         operands = [self.vector(x, BOOL if x.dtype is BOOL else source) for x in args]
         if not lanes.is_direct(node):
             return self._operation_by_lane(fn, dtype, source, operands)
@@ -308,12 +336,8 @@ class VectorWriter(Writer):
         return converted(operation(fn, source, operands), source, source if dtype is BOOL else dtype)
 
     def _operation_by_lane(self, fn: str, dtype: DType, source: DType, operands: Sequence[str]) -> str:
-        each = []
-        for position, operand in enumerate(operands):
-            is_mask = fn == "where" and position == 0
-            each.append(self.define("vi32", f"vbits({operand})") if is_mask else self.define(f"v{source}", operand))
-        text = syntax.operation(fn, source, [f"{name}[lane]" for name in each], source)
-        return f"vmask({self._by_lane(I32, f'-({text})')})" if dtype is BOOL else self._by_lane(dtype, text)
+        each = [self.define(f"v{source}", operand) + "[lane]" for operand in operands]
+        return self._by_lane(dtype, syntax.operation(fn, source, each, source))
 
     def _by_lane(self, dtype: DType, expression: str) -> str:
         name = self.define(f"v{dtype}", "{0}")
@@ -323,62 +347,25 @@ class VectorWriter(Writer):
     def folds(self, folds: Sequence[Fold], beside: Sequence[Store] = ()) -> list[str]:
         over, outer = folds[0].over, self._lanes_of(folds[0].vars)
         along = None
-        if not outer and all(map(lanes.combines_directly, folds)):
+        if not outer:
             along = lanes.best_variable([*body.walk(*(fold.body for fold in folds)), *beside], over, self.width)
         if not outer and along is None:
             return super().folds(folds, beside)
-        terms = math.prod(sym.bounds(var.extent)[1] / (self.width if var is along else 1) for var in over)
-        long = [fold.dtype is F32 and fold.combine == "add" and terms > SHORT_SUM for fold in folds]
-        totals = [self._start(fold, is_long) for fold, is_long in zip(folds, long)]
-        has_turns = _waits_for_additions(folds, beside, outer.along if outer else along, self.width)
-        turns = self.define("vturns", "{0}", "others") if has_turns and not long[0] else ""
-        with self.nest(over, along):
-            live = "" if along is None else next(x.live for x in reversed(self.blocks) if x.along is along)
-            for fold, total, is_long in zip(folds, totals, long):
-                self._add_term(fold, f"{total}.recent" if is_long else total, live)
-                if is_long:
-                    self.line(f"vsum_step(&{total}, {has_turns:d});")
-                elif turns:
-                    self.line(f"vtake_turns(&{total}, &{turns});")
-            for store in beside:
-                self.store(store)
-        if turns:
-            self.line(f"{totals[0]} = vturns_sum({totals[0]}, {turns});")
-        totals = [
-            self.define("vf32", f"vsum_result({x}, {has_turns:d})") if is_long else x
-            for x, is_long in zip(totals, long)
-        ]
-        return totals if outer else [self._across(fold, total) for fold, total in zip(folds, totals)]
+        return write_folds(self, self.vector, folds, beside, outer.along if outer else None, along)
 
-    def _start(self, fold: Fold, is_long: bool) -> str:
-        if is_long:
-            return self.define("vsum", "{0}", fold.combine)
-        return self.define(f"v{ctype(fold.dtype)}", identity(fold), fold.combine)
 
-    def _add_term(self, fold: Fold, total: str, live: str) -> None:
-        dtype, term = fold.dtype, fold.body
-        if fold.combine == "add" and dtype is F32 and isinstance(term, Apply) and term.fn == "mul":
-            updated = f"vfma({self.vector(term.args[0])}, {self.vector(term.args[1])}, {total})"
-        elif lanes.combines_directly(fold):
-            updated = operation(fold.combine, dtype, [self.vector(term, dtype), total])
-        else:
-            updated = self._operation_by_lane(fold.combine, dtype, dtype, [total, self.vector(term, dtype)])
-        if live and (dtype in NATIVE or dtype in lanes.HELPERS):
-            updated = operation("where", dtype, [live, f"({updated})", total])
-        elif live:
-            updated = self._operation_by_lane("where", dtype, dtype, [live, updated, total])
-        self.line(f"{total} = {updated};")
+def _is_foreseen(condition: Scalar) -> bool:
+    """Whether it follows from the position alone, so that a branch on it is well predicted."""
+    return not any(isinstance(x, Load) for x in body.walk(condition))
 
-    def _across(self, fold: Fold, total: str) -> str:
-        if fold.dtype is BOOL:
-            return self.define("boolean", f"vall({total})" if fold.combine == "min" else f"vlanes_on({total}) != 0")
-        if fold.dtype in NATIVE:
-            combine = f"v{fold.combine}_{fold.dtype}" if fold.combine in ("max", "min") else f"v{fold.combine}"
-            return self.define(ctype(fold.dtype), f"ACROSS({combine}, {total})[0]")
-        result = self.define(ctype(fold.dtype), syntax.literal(scalar.identity(fold.combine, fold.dtype), fold.dtype))
-        combined = syntax.operation(fold.combine, fold.dtype, [result, f"{total}[lane]"], fold.dtype)
-        self.line(f"EACH_LANE {result} = {combined};")
-        return result
+
+def _range_check(node: Apply) -> tuple[Scalar, Scalar] | None:
+    """The int64 and the size of `0 <= x < size`, which is one comparison without a sign."""
+    match node.args if node.fn == "and" else None:
+        case Apply(fn="le", args=(Const(value=0), x)), Apply(fn="lt", args=(same, size)) if x is same:
+            limit = body.as_size(size)
+            return (x, size) if held_as(x) is I64 and limit is not None and sym.always_le(0, limit) else None
+    return None
 
 
 def _may_overlap(stores: Sequence[Store], var: Var, width: int) -> bool:
@@ -390,15 +377,6 @@ def _may_overlap(stores: Sequence[Store], var: Var, width: int) -> bool:
     sizes = [*(size for x in nodes for size in x.sizes), *(store.offset for store in stores)]
     is_even = all(lanes.stride(size, var, width) == sym.coefficient_of(size, var) for size in sizes)
     return is_even and all(store.combine == "set" and store.arg not in read for store in stores)
-
-
-def _waits_for_additions(folds: Sequence[Fold], beside: Sequence[Store], along: Var | None, width: int) -> bool:
-    """Whether a loop is one sum of many terms, each of which takes less time to make than an addition's latency."""
-    fold = folds[0]
-    if len(folds) > 1 or beside or along is None or (fold.dtype, fold.combine) != (F32, "add"):
-        return False
-    work = sum(lanes.cost(node, along, width) for node in body.walk(fold.body) if along in node.vars)
-    return work <= _ADDITION_LATENCY and math.prod(lanes.trips(var, along, width) for var in fold.over) >= _MANY_TERMS
 
 
 def nodes_and_stores(stores: Iterable[Store]) -> list[Scalar | Store]:

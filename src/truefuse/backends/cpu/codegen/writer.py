@@ -23,6 +23,11 @@ SHORT_SUM = 128
 """A float32 accumulator takes at most this many terms. Longer sums are kept more precisely."""
 
 
+def kept_as(combine: str, dtype: DType, terms: float) -> DType:
+    """The type of a total that takes its terms one by one."""
+    return DType.F64 if dtype is DType.F32 and combine == "add" and terms > SHORT_SUM else dtype
+
+
 @dataclass(frozen=True, order=True)
 class Routine:
     """A file of fixed C, with the macros that specialise it and the extension of the instruction set that it uses."""
@@ -48,7 +53,7 @@ class CBlock:
 
 
 class Writer:
-    header = "scalar.h"
+    header, width = "scalar.h", 1
 
     def __init__(self, kernel: Kernel) -> None:
         self.blocks = [CBlock(barrier=True)]
@@ -90,6 +95,10 @@ class Writer:
     def bind(self, var: Var, name: str) -> None:
         """Gives `var` the value of a C variable, for the rest of the current block."""
         self.blocks[-1].variables[var] = name
+
+    def assume(self, node: Scalar, name: str) -> None:
+        """Makes a C variable stand for `node`, for the rest of the current block."""
+        self.blocks[-1].known[node] = name
 
     def variable(self, stem: str, expression: str, limit: Size) -> Var:
         """A new index in range(limit), with the value of a C expression."""
@@ -143,6 +152,13 @@ class Writer:
         with ExitStack() as stack:
             for var in variables:
                 stack.enter_context(self.loop(var))
+            yield
+
+    @contextmanager
+    def nest(self, variables: Sequence[Var], along: Var | None, stores: Sequence[Store] = ()) -> Iterator[None]:
+        """Scalar code has no lanes for a variable to run `along`."""
+        assert along is None
+        with self.loops(variables):
             yield
 
     @contextmanager
@@ -262,11 +278,6 @@ class Writer:
     def address(self, arg: Arg, offset: Size) -> str:
         return self.pointers[arg] if offset == 0 else f"{self.pointers[arg]} + {grouped(self.index(offset))}"
 
-    def prefetch(self, arg: Arg, offset: Size, condition: str = "") -> None:
-        """Into the second-level cache. The element need not exist, because a prefetch cannot fault."""
-        text = f"__builtin_prefetch({self.address(arg, offset)}, 0, 2);"
-        self.line(f"if ({condition}) {text}" if condition else text)
-
     def folds(self, folds: Sequence[Fold], beside: Sequence[Store] = ()) -> list[str]:
         """Writes one loop that computes folds over the same variables, and makes the stores `beside` them."""
         terms = sym.bounds(extent(folds[0].over))[1]
@@ -280,15 +291,15 @@ class Writer:
 
     def fold_beside(self, fold: Fold, store: Store) -> None:
         """Makes `fold` known, from a loop that also makes `store`."""
-        self.blocks[-1].known[fold] = self.folds([fold], [store])[0]
+        self.assume(fold, self.folds([fold], [store])[0])
 
     def is_scalar(self, node: Scalar) -> bool:
         """Whether `node` has one value here, rather than one for each lane."""
         return True
 
     def accumulator(self, combine: str, dtype: DType, terms: float) -> str:
-        kept = DType.F64 if dtype is DType.F32 and combine == "add" and terms > SHORT_SUM else dtype
-        return self.define(ctype(kept), syntax.literal(scalar.identity(combine, dtype), dtype), combine)
+        start = syntax.literal(scalar.identity(combine, dtype), dtype)
+        return self.define(ctype(kept_as(combine, dtype, terms)), start, combine)
 
     def accumulate(self, total: str, combine: str, term: Scalar) -> None:
         self.line(f"{total} = {syntax.operation(combine, term.dtype, [total, self.value(term)], term.dtype)};")

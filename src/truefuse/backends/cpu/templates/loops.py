@@ -1,27 +1,24 @@
-"""Elementwise work, gathers, scatters and reductions that no other template takes."""
+"""Elementwise work, gathers and reductions that no other template takes."""
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Self
 
 from truefuse.backends.base import Options
-from truefuse.backends.cpu.codegen import neighbours, restructure
+from truefuse.backends.cpu.codegen import lanes, neighbours, restructure
 from truefuse.backends.cpu.codegen.function import CFunction, work
 from truefuse.backends.cpu.codegen.nest import Nest, cheapest_form, shared_loops, write_point
 from truefuse.backends.cpu.codegen.vectors import VectorWriter, nodes_and_stores
 from truefuse.backends.cpu.codegen.writer import Writer
 from truefuse.backends.cpu.target import Cpu
 from truefuse.backends.template import Template
-from truefuse.engine.cpu.runtime import CACHE_LINE
 from truefuse.ir import Size, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Fold, Load
+from truefuse.schedule.body import Apply, Fold, Load, Scalar
 from truefuse.schedule.kernel import Loops, Store, extent
 
-_ROWS_AHEAD, _MOST_PREFETCHED = 16, 256
-"""The second is in bytes of one row."""
+_LONG_ROW = 64
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,43 @@ class VectorLoops(Template[Loops, Cpu, CFunction]):
                 write_point(writer, form)
             total += pieces
         return CFunction.of("loops", kernel, writer, total)
+
+
+@dataclass(frozen=True)
+class NarrowLoops(Template[Loops, Cpu, CFunction]):
+    """Scalar code on masks and narrow integers. The C compiler fits more in a register than there are lanes."""
+
+    renders = Loops
+
+    @classmethod
+    def candidates(cls, kernel: Loops, cpu: Cpu, options: Options) -> list[Self]:
+        if kernel.collides or any(arg.dtype.itemsize > 2 or arg.dtype.is_float for arg in kernel.args):
+            return []
+        return [cls()] if all(map(_is_narrow, restructure.regions(kernel))) else []
+
+    def render(self, kernel: Loops, cpu: Cpu) -> CFunction:
+        writer, regions = Writer(kernel), restructure.regions(kernel)
+        total: Size = 0
+        for region in regions:
+            writer.expect(region)
+            nest = Nest(region.outer, None, sym.hint(work(region)) / _LONG_ROW)
+            with shared_loops(writer, nest, len(regions) == 1) as pieces:
+                write_point(writer, region)
+            total += pieces
+        return CFunction.of("narrow", kernel, writer, total)
+
+
+def _is_narrow(kernel: Loops) -> bool:
+    """Whether the last loop is long, and does simple work on adjacent elements of at most 16 bits."""
+    if not (loops := kernel.outer + kernel.inner) or sym.hint((last := loops[-1]).extent) < _LONG_ROW:
+        return False
+
+    def suits(x: Scalar | Store) -> bool:
+        if isinstance(x, Load | Store):
+            return x.mask is body.TRUE and sym.coefficient_of(x.offset, last) in (-1, 1)
+        return isinstance(x, Apply) and x.dtype.itemsize <= 2 and lanes.operations(x) == 1
+
+    return all(suits(x) for x in nodes_and_stores(kernel.stores) if last in x.vars)
 
 
 @dataclass(frozen=True)
@@ -96,48 +130,3 @@ class ScalarLoops(Template[Loops, Cpu, CFunction]):
         with writer.loops(kernel.outer):
             write_point(writer, kernel)
         return CFunction.of("loops", kernel, writer, 1)
-
-
-@dataclass(frozen=True)
-class SerialScatter(Template[Loops, Cpu, CFunction]):
-    """One thread keeps the order of stores that may collide. Those of one vector cannot, if they are adjacent."""
-
-    renders = Loops
-
-    @classmethod
-    def candidates(cls, kernel: Loops, cpu: Cpu, options: Options) -> list[Self]:
-        return [cls()] if kernel.collides else []
-
-    def render(self, kernel: Loops, cpu: Cpu) -> CFunction:
-        is_simple = kernel.outer and not kernel.inner and len(kernel.stores) == 1
-        if not is_simple or sym.coefficient_of(kernel.stores[0].offset, kernel.outer[-1]) != 1:
-            return ScalarLoops().render(kernel, cpu)
-        writer = VectorWriter(kernel, cpu)
-        with writer.loops(kernel.outer[:-1]):
-            # A store that combines hoists nothing by itself.
-            for node in nodes_and_stores(kernel.stores):
-                if not isinstance(node, Store) and node.vars <= {*kernel.outer[:-1], *kernel.symbols}:
-                    writer.value(node)
-            _prefetch_rows(writer, kernel)
-            (store,), last = kernel.stores, kernel.outer[-1]
-            shared = body.all_of(x for x in body.conjuncts(store.mask) if last not in x.vars)
-            own = body.all_of(x for x in body.conjuncts(store.mask) if last in x.vars)
-            with writer.block(f"if ({writer.value(shared)})"):
-                writer.stores([dataclasses.replace(store, mask=own)], [last])
-        return CFunction.of("loops", kernel, writer, 1)
-
-
-def _prefetch_rows(writer: VectorWriter, kernel: Loops) -> None:
-    """The rows of a large table that are looked up a few steps from now, which the hardware cannot foresee."""
-    *leading, last = kernel.outer
-    for load in (x for x in kernel.nodes if isinstance(x, Load) and leading and body.is_indirect(x.offset)):
-        size, is_row = load.arg.dtype.itemsize, sym.coefficient_of(load.offset, last) == 1
-        if (
-            is_row
-            and load.vars <= {*kernel.outer, *kernel.symbols}
-            and sym.hint(load.arg.size) * size > writer.cpu.l2_bytes
-        ):
-            later = sym.minimum(leading[-1] + _ROWS_AHEAD, leading[-1].extent - 1)
-            start = body.Rewriter({leading[-1]: later, last: 0}).size(load.offset)
-            for line in range(0, min(sym.hint(last.extent) * size, _MOST_PREFETCHED), CACHE_LINE):
-                writer.prefetch(load.arg, start + line // size)

@@ -18,7 +18,7 @@ from truefuse.backends.base import Options
 from truefuse.backends.cpu.codegen import microkernel, packing, panels
 from truefuse.backends.cpu.codegen.function import CFunction, with_result
 from truefuse.backends.cpu.codegen.microkernel import RowTable, span
-from truefuse.backends.cpu.codegen.tiles import Tile, dots, tiles
+from truefuse.backends.cpu.codegen.tiles import Tile, dots, dots_for_levels, tiles
 from truefuse.backends.cpu.codegen.vectors import VectorWriter
 from truefuse.backends.cpu.target import Cpu
 from truefuse.backends.cpu.templates import columns
@@ -57,8 +57,8 @@ class PackedMatmul(Template[Contraction, Cpu, CFunction]):
             return []
         sizes = _typical_sizes(kernel)
         if kernel.sums_levels:
-            shapes = [tile for dot in dots(cpu, DType.I8) for tile in tiles(cpu, DType.I8, dot)]
-        elif _has_plain_weights(kernel) and kernel.b.dtype.is_float and (offered := dots(cpu, kernel.dtype)):
+            shapes = [tile for dot in dots_for_levels(cpu, kernel.dtype) for tile in tiles(cpu, DType.I8, dot)]
+        elif _suits_dots(kernel, sizes) and (offered := dots(cpu, kernel.dtype)):
             shapes = [tile for dot in offered for tile in tiles(cpu, kernel.dtype, dot)]
         else:
             shapes = tiles(cpu, kernel.dtype.wide)
@@ -128,6 +128,13 @@ def _suits_columns(kernel: Contraction, cpu: Cpu) -> bool:
     is_large = sym.hint(extent(kernel.k + kernel.n)) * b.arg.dtype.itemsize > 4 * cpu.l2_bytes
     is_wide = typical_step(b.offset, kernel.n[-1]) == 1 and sym.hint(kernel.n[-1].extent) >= columns.NARROWEST
     return rows <= columns.MOST_SHARING and is_large and is_wide
+
+
+def _suits_dots(kernel: Contraction, sizes: _ProductSizes) -> bool:
+    """Whether `b` is floats that were packed at build time, or that enough rows meet to repay pairing them."""
+    if sizes.is_prepacked:
+        return _has_plain_weights(kernel) and kernel.b.dtype.is_float
+    return kernel.dtype.is_half and kernel.holes is None and sizes.m > panels.FEW_ROWS
 
 
 def _has_plain_weights(kernel: Contraction) -> bool:
@@ -203,6 +210,12 @@ class _PanelWriter:
         self.tap_count = 1 if self.is_copied else sym.hint(extent(self.taps or ()))
         multiple = self.tile.depth_multiple
         self.depth = sym.ceildiv(extent(kernel.k), multiple) * multiple if self.is_copied else extent(self.run)
+        offsets = [store.rewritten(body.Rewriter(self.flat)).offset for store in kernel.stores]
+        self.is_transposed = all(typical_step(x, self.row) == 1 < typical_step(x, self.column) for x in offsets)
+        self.group_rows = 2 * self.tile.rows
+        """So many rows are multiplied and then stored. If the lanes run down them, they are whole vectors."""
+        if self.is_transposed:
+            self.group_rows = max(min(math.lcm(self.group_rows, cpu.lanes), self.block_rows), self.group_rows)
 
     def write(self) -> CFunction:
         kernel, writer = self.kernel, self.writer
@@ -286,7 +299,7 @@ class _PanelWriter:
 
     def _multiply(self, table: RowTable, first: Var, count: Size) -> None:
         writer, tile, (chunk, chunk_taps, chunk_depth) = self.writer, self.tile, self._chunks()
-        group_rows = 2 * tile.rows
+        group_rows = self.group_rows
         held_rows = group_rows if chunk.extent == 1 else self.block_rows
         sums = writer.reserve("sums", self.kernel.sum_dtype, held_rows * tile.columns)
         left, width = span(writer, "first_column", self.panel, tile.columns, self.column.extent)
@@ -305,7 +318,8 @@ class _PanelWriter:
                 rows, held = sym.minimum(group_rows, count - done), 0 if chunk.extent == 1 else done * tile.columns
                 result = Load(sums, held + (self.row - first - done) * tile.columns + self.column - left, body.TRUE)
                 stores = with_result(self.kernel.stores, result, self.flat)
-                soon = f"(char *){stretch.source} + {writer.index(taps * depth * (step_bytes + 2 * pace * group))}"
+                ahead = taps * depth * (step_bytes + group_rows // tile.rows * pace * group)
+                soon = f"(char *){stretch.source} + {writer.index(ahead)}"
                 if self._streams_rows():
                     entry = writer.index(done * self.tap_count + tap)
                     soon = f"{table.pointer}[{entry}] + {writer.index(group_rows * self.depth)}"
@@ -358,7 +372,7 @@ class _PanelWriter:
         if not found:
             return None
         wanted = microkernel.PrefetchList(
-            writer, 2 * tile.rows * sum(microkernel.lines(arg, tile.columns) for arg, _ in found)
+            writer, self.group_rows * sum(microkernel.lines(arg, tile.columns) for arg, _ in found)
         )
         with (
             writer.block(f"if ({writer.index(chunk)} == {writer.index(chunk.extent - 1)})"),
@@ -370,13 +384,15 @@ class _PanelWriter:
 
     def _store(self, stores: list[Store], first: Size, count: Size, left: Var, width: Size) -> None:
         writer, row, column = self.writer, self.row, self.column
-        if all(typical_step(store.offset, row) == 1 < typical_step(store.offset, column) for store in stores):
-            # The output is transposed. Gathering from the sums is far cheaper than scattering to it.
-            writer.bind(size := sym.symbol("rows in group", 1, 2 * self.tile.rows), writer.named(count))
+        if self.is_transposed:
+            # Gathering from the sums is far cheaper than scattering to it.
+            writer.bind(size := sym.symbol("rows in group", 1, self.group_rows), writer.named(count))
             down = sym.loop_var("down", size)
             with writer.loop(column, left, left + width), writer.vector_loop(down):
                 for store in stores:
-                    writer.store(store.rewritten(body.Rewriter({row: first + down})))
+                    writer.store(moved := store.rewritten(body.Rewriter({row: first + down})))
+                    # Each column is a stream of its own, and the hardware follows only a few.
+                    writer.prefetch(moved.arg, moved.offset + self.group_rows)
             return
         with writer.loop(row, first, first + count), writer.vector_loop(column, left, left + width):
             for store in stores:

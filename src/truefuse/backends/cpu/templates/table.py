@@ -5,16 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from truefuse.backends.base import Options
-from truefuse.backends.cpu.codegen import levels
+from truefuse.backends.cpu.codegen import levels, moves
 from truefuse.backends.cpu.codegen.function import CFunction
 from truefuse.backends.cpu.target import Cpu
 from truefuse.backends.cpu.templates.attention import RowAttention, ScalarAttention, TiledAttention
 from truefuse.backends.cpu.templates.columns import ColumnReduction
 from truefuse.backends.cpu.templates.depthwise import Depthwise
-from truefuse.backends.cpu.templates.loops import CutRows, ScalarLoops, SerialScatter, VectorLoops
+from truefuse.backends.cpu.templates.loops import CutRows, NarrowLoops, ScalarLoops, VectorLoops
 from truefuse.backends.cpu.templates.matmul import PackedMatmul
 from truefuse.backends.cpu.templates.sampling import Sampling
-from truefuse.backends.cpu.templates.scan import RowScan
+from truefuse.backends.cpu.templates.scan import ColumnScan, RowScan, VectorScan
+from truefuse.backends.cpu.templates.scatter import OrderedScatter
 from truefuse.backends.cpu.templates.sort import RowSort
 from truefuse.backends.cpu.templates.transposing import Transposing
 from truefuse.backends.cpu.templates.winograd import Winograd
@@ -28,12 +29,16 @@ TEMPLATES: list[type[Template[Any, Cpu, CFunction]]] = [
     Winograd,
     TiledAttention,
     RowAttention,
-    SerialScatter,
+    OrderedScatter,
+    NarrowLoops,
     Transposing,
     Sampling,
     ColumnReduction,
     CutRows,
     VectorLoops,
+    ScalarLoops,
+    ColumnScan,
+    VectorScan,
     RowScan,
     RowSort,
 ]
@@ -45,7 +50,8 @@ SCALAR_TEMPLATES: list[type[Template[Any, Cpu, CFunction]]] = [ScalarAttention, 
 
 def candidates(kernel: Kernel, cpu: Cpu, options: Options, is_small: bool = False) -> list[Candidate[Cpu, CFunction]]:
     """Every way to render `kernel`, the best first. Loops take a product that nothing else does."""
-    kernel, table = levels.shortened(float8.in_integers(kernel)), SCALAR_TEMPLATES if is_small else TEMPLATES
+    kernel = moves.as_bits(levels.shortened(float8.in_integers(kernel)))
+    table = SCALAR_TEMPLATES if is_small else TEMPLATES
     found = ranked(table, kernel, cpu, options)
     if not found and isinstance(kernel, Contraction):
         return ranked(table, kernel.as_loops(), cpu, options)

@@ -13,8 +13,10 @@ from truefuse.backends.cpu.target import Cpu
 from truefuse.backends.template import Template
 from truefuse.ir import DType, Size, Var, sym
 from truefuse.schedule import body
-from truefuse.schedule.body import Fold, Load, Rewriter
+from truefuse.schedule.body import Fold, Load, Rewriter, Scalar, apply, const
 from truefuse.schedule.kernel import Loops, extent
+
+F32, I32, U32, U64 = DType.F32, DType.I32, DType.U32, DType.U64
 
 _SIDE = 64
 """Of a piece, whose lines then stay in the cache until all of each has been used."""
@@ -36,7 +38,7 @@ class Transposing(Template[Loops, Cpu, CFunction]):
             return []
         width = cpu.lanes
         long = [var for var in kernel.outer if sym.hint(var.extent) >= 0.75 * width]
-        loads = [x for x in kernel.nodes if isinstance(x, Load) and x.dtype is DType.F32]
+        loads = [x for x in kernel.nodes if isinstance(x, Load)]
         direct = [x for x in loads if not body.is_indirect(x.offset)]
         for written in (var for var in long if all(lanes.stride(x.offset, var, width) == 1 for x in kernel.stores)):
             strided = [x for x in direct if lanes.stride(x.offset, written, width) not in (0, 1, 2)]
@@ -47,13 +49,17 @@ class Transposing(Template[Loops, Cpu, CFunction]):
 
     def render(self, kernel: Loops, cpu: Cpu) -> CFunction:
         writer, width, written, read = VectorWriter(kernel, cpu), cpu.lanes, self.written, self.read
-        squares = {load: writer.reserve("transposed", DType.F32, width**2) for load in self.loads}
+        squares = {word: writer.reserve("transposed", F32, width**2) for load in self.loads for word in _words(load)}
         blocks = {
             var: sym.loop_var(f"block{i}", sym.ceildiv(var.extent, _SIDE)) for i, var in enumerate((written, read))
         }
         left, top = sym.loop_var("left", written.extent), sym.loop_var("top", read.extent)
         place = (read - top) * width + written - left
-        redirect = Rewriter(visit=lambda x: Load(squares[x], place, body.TRUE) if x in squares else x)
+        moved: dict[Scalar, Scalar] = {
+            load: _from_words([Load(squares[word], place, body.TRUE) for word in _words(load)], load.dtype)
+            for load in self.loads
+        }
+        redirect = Rewriter(visit=lambda x: moved.get(x, x))
         counters = [blocks.get(var, var) for var in kernel.outer]
 
         def limits(var: Var) -> tuple[Size, Size]:
@@ -64,9 +70,25 @@ class Transposing(Template[Loops, Cpu, CFunction]):
             writer.loop(top, *limits(read), step=width),
             writer.loop(left, *limits(written), step=width),
         ):
-            for load, square in squares.items():
-                microkernel.transpose(writer, load, (written, left), (read, top), writer.pointers[square], width)
+            for word, square in squares.items():
+                microkernel.transpose(writer, word, (written, left), (read, top), writer.pointers[square], width)
             with writer.one_vector(written, left), writer.loop(read, top, sym.minimum(top + width, read.extent)):
                 for store in kernel.stores:
                     writer.store(store.rewritten(redirect))
         return CFunction.of("transposing", kernel, writer, extent(counters))
+
+
+def _words(x: Scalar) -> list[Scalar]:
+    """Its bits as one float32 or two, since those are what a square holds."""
+    if x.dtype.itemsize < 8:
+        return [x if x.dtype is F32 else apply("bitcast", apply("cast", x, dtype=I32), dtype=F32)]
+    bits = apply("bitcast", x, dtype=U64)
+    halves = bits, apply("shr", bits, const(32, U64))
+    return [apply("bitcast", apply("cast", half, dtype=U32), dtype=F32) for half in halves]
+
+
+def _from_words(words: list[Scalar], dtype: DType) -> Scalar:
+    if dtype.itemsize < 8:
+        return words[0] if dtype is F32 else apply("cast", apply("bitcast", words[0], dtype=I32), dtype=dtype)
+    low, high = (apply("cast", apply("bitcast", word, dtype=U32), dtype=U64) for word in words)
+    return apply("bitcast", apply("or", low, apply("shl", high, const(32, U64))), dtype=dtype)

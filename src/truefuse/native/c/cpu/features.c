@@ -20,6 +20,7 @@ static const struct feature {
     {"avx512f", 7, 0, EBX, 16, ZMM},    {"avx512dq", 7, 0, EBX, 17, ZMM},    {"avx512bw", 7, 0, EBX, 30, ZMM},
     {"avx512vl", 7, 0, EBX, 31, ZMM},   {"avx512_vnni", 7, 0, ECX, 11, ZMM}, {"avx512_bf16", 7, 1, EAX, 5, ZMM},
     {"amx_tile", 7, 0, EDX, 24, TILES}, {"amx_int8", 7, 0, EDX, 25, TILES},  {"amx_bf16", 7, 0, EDX, 22, TILES},
+    {"sse4a", 0x80000001, 0, ECX, 6, 0},
 };
 
 static bool reports(unsigned leaf, unsigned subleaf, unsigned word, unsigned bit) {
