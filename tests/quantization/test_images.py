@@ -178,6 +178,7 @@ def test_saved_scales_serve_where_the_image_is_too_small_to_fold_and_at_any_size
     model, how = Branches(), Quantize("int8", scales=tmp_path / "scales.json")
     sizes = truefuse.Input(min_shape=(1, 32, 16, 16), opt_shape=(2, 32, 16, 16), max_shape=(3, 32, 16, 16))
     first, _ = built(model, how=how, example=sizes)
-    x, small = torch.randn(2, 32, 16, 16), torch.randn(1, 32, 6, 6)
+    # One value past the calibrated range would saturate, and make most of so small an image's error.
+    x, small = torch.randn(2, 32, 16, 16), torch.randn(1, 32, 6, 6).clamp(-3, 3)
     assert (truefuse.compile(model, [x], quantize=how)(x) - first(x)).norm() < 1e-3 * first(x).norm()
     assert (truefuse.compile(model, [small], quantize=how)(small) - model(small)).norm() < 0.03 * model(small).norm()
