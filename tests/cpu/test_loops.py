@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cpu.harness import assert_agrees, before_a_hole, build, check, each_isa, normal, run, trace
+from tests.cpu.harness import assert_agrees, build, check, each_isa, guarded, normal, run, trace
 from truefuse import ops
 from truefuse.ir import DType, primitives, sym
 
@@ -124,12 +124,12 @@ def test_every_small_step_reads_no_further_than_its_last_element(arch):
     def spaced(*rows):
         return [ops.tanh(ops.narrow(x, 0, 0, 48, step)) for step, x in enumerate(rows, 3)]
 
-    check(spaced, [before_a_hole(normal(47 * step + 1)) for step in range(3, 11)], arch=arch)
+    check(spaced, [guarded(normal(47 * step + 1)) for step in range(3, 11)], arch=arch)
 
 
 @each_isa
 def test_part_of_a_vector_of_narrow_elements_reads_no_further(arch):
-    rows = [before_a_hole(np.arange(1, 14).astype(dtype)) for dtype in (np.int8, np.float16, np.uint16, np.uint32)]
+    rows = [guarded(np.arange(1, 14).astype(dtype)) for dtype in (np.int8, np.float16, np.uint16, np.uint32)]
     check(lambda *rows: [ops.tanh(ops.cast(x, DType.F32) / 9) for x in rows], rows, arch=arch)
 
 
@@ -183,7 +183,7 @@ def test_distances_between_rows_are_summed_along_four_rows_at_a_time(arch, count
     def distances(a, b):
         return ops.sum(ops.abs(ops.expand_dims(a, 1) - ops.expand_dims(b, 0)), -1)
 
-    source = check(distances, [normal(64, 125), before_a_hole(normal(count, 125))], arch=arch).source
+    source = check(distances, [normal(64, 125), guarded(normal(count, 125))], arch=arch).source
     assert "vsum_fours" in source and "vload_spaced" not in source
 
 

@@ -17,11 +17,6 @@ NETWORKS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("steps", [3, 40], ids=["unrolled", "looped"])
 @pytest.mark.parametrize("name", NETWORKS)

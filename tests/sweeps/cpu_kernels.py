@@ -4,16 +4,14 @@ Small problems are given the code of large ones, and inputs lie against unreadab
 """
 
 import argparse
-import ctypes
 import math
-import mmap
 import random
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from tests.cpu.harness import RUNNABLE, assert_agrees, build, normal, trace
+from tests.cpu.harness import RUNNABLE, assert_agrees, build, guarded, normal, trace
 from truefuse import ops
 from truefuse.backends.cpu import backend
 from truefuse.backends.cpu.rewrites import convolution as rewrites
@@ -100,18 +98,6 @@ def sampling(draw):
     batch, mode, padding = size(draw, 3), draw.choice(["linear", "cubic"]), draw.choice(["zeros", "border"])
     shapes = [(batch, size(draw, 12), size(draw, 20), size(draw, 20)), (batch, size(draw, 40), size(draw, 40), 2)]
     return lambda image, grid: ops.grid_sample(image, grid, mode, padding), shapes, 0
-
-
-def guarded(array, at_end):
-    """A copy of `array` that touches an unreadable page, as nearly as its alignment allows."""
-    room = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-    for page in (0, mmap.PAGESIZE + room):
-        ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page), mmap.PAGESIZE, 0)
-    start = mmap.PAGESIZE + (room - array.nbytes) // 16 * 16 * at_end
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def failure(seed):

@@ -11,11 +11,6 @@ import truefuse
 from tests.support.modules import Lambda, Stateful, checked, outcomes, select_queries
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_near_ties_in_topk_are_reported_and_pass(device):
     model = Lambda(select_queries, score=nn.Linear(64, 8), head=nn.Linear(64, 16))
     # Each row comes twice but for a channel that the scores ignore, so every score is tied.

@@ -21,11 +21,6 @@ from truefuse.pipeline.settings import Settings
 HALF = {"enabled_precisions": {torch.half}}
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def mixed(model, *inputs, device="cpu", within=0.01, gives=torch.float32, **settings):
     """The reason for each node that was kept, and the compiled model."""
     model, inputs = model.eval().to(device), [x.to(device) for x in inputs]

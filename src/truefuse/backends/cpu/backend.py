@@ -140,20 +140,20 @@ def _is_below(kernel: Kernel, operations: int) -> bool:
     return sym.bounds(work(kernel))[1] < operations
 
 
-def _level(function: CFunction) -> str:
+def _level(function: CFunction, is_large: bool) -> str:
     """Of optimisation. Scalar code that matters is left to the C compiler to vectorise."""
     if function.header != Writer.header:
         return "-O2"
-    return "-O0" if sym.bounds(function.work)[1] < SMALL_WORK else "-O3"
+    return "-O3" if is_large else "-O0"
 
 
 def _groups(functions: Sequence[CFunction]) -> list[tuple[str, list[CFunction]]]:
     """Shares the functions out among compiler processes, each with its level of optimisation."""
-    levels = {function.name: _level(function) for function in sorted(functions, key=_level)}
+    large = {function.name for function in functions if sym.bounds(function.work)[1] >= SMALL_WORK}
     distinct = sorted({f.name: f for f in functions}.values(), key=lambda f: (-len(f.statements), f.name))
     groups = []
     for level in ("-O2", "-O3", "-O0"):
-        chosen = [function for function in distinct if levels[function.name] == level]
+        chosen = [function for function in distinct if _level(function, function.name in large) == level]
         count = min(-(-sum(len(f.statements) for f in chosen) // _UNIT_CHARACTERS), 2 * jobs(), len(chosen))
         groups += [(level, chosen[start::count]) for start in range(count)]
     return groups

@@ -10,13 +10,7 @@ from truefuse.backends.cpu.codegen import lanes, syntax
 from truefuse.backends.cpu.codegen.lanes import held_as
 from truefuse.backends.cpu.codegen.syntax import ctype
 from truefuse.backends.cpu.codegen.vector_folds import write_folds
-from truefuse.backends.cpu.codegen.vector_syntax import (
-    cast,
-    converted,
-    divided,
-    operation,
-    stored_as,
-)
+from truefuse.backends.cpu.codegen.vector_syntax import cast, converted, divided, operation, stored_as
 from truefuse.backends.cpu.codegen.writer import CBlock, Writer
 from truefuse.backends.cpu.target import Cpu
 from truefuse.ir import DType, Size, Var, sym
@@ -312,7 +306,7 @@ class VectorWriter(Writer):
         args = list(node.args)
         if found := _range_check(node):
             return f"vlt_u64((vu64){self.vector(found[0], I64)}, (vu64){self.vector(found[1], I64)})"
-        if fn == "where" and _is_foreseen(args[0]) and self.is_scalar(args[0]):
+        if fn == "where" and _is_positional(args[0]) and self.is_scalar(args[0]):
             return f"{self.value(args[0])} ? {self.vector(args[1], dtype)} : {self.vector(args[2], dtype)}"
         operands = [self.vector(x, BOOL if x.dtype is BOOL else source) for x in args]
         if not lanes.is_direct(node):
@@ -354,7 +348,7 @@ class VectorWriter(Writer):
         return write_folds(self, self.vector, folds, beside, outer.along if outer else None, along)
 
 
-def _is_foreseen(condition: Scalar) -> bool:
+def _is_positional(condition: Scalar) -> bool:
     """Whether it follows from the position alone, so that a branch on it is well predicted."""
     return not any(isinstance(x, Load) for x in body.walk(condition))
 
