@@ -23,6 +23,9 @@ SWIZZLED_ROWS, SWIZZLED_BYTES = 8, 128
 _PRODUCER_WARPS, _PRODUCER_REGISTERS = 4, 32
 """Registers are handed out by the warp group, so the producer counts as a whole one although one warp works."""
 
+Bases = list[list[int]]
+"""For each bit of the number of a register, a lane or a warp, how far it moves along each axis of a tile."""
+
 
 @dataclass(frozen=True)
 class WarpGroups:
@@ -101,14 +104,18 @@ class GluonEmitter(Emitter):
     def runs_layout(self, name: str, warps: int, vector: int) -> None:
         """An accumulator's rows, with a run of `vector` columns for each of four threads."""
 
-        def bases(axis: int, first: int, end: int) -> list[list[int]]:
+        def bases(axis: int, first: int, end: int) -> Bases:
             return [
                 [0, 1 << bit] if axis else [1 << bit, 0] for bit in range(first.bit_length() - 1, end.bit_length() - 1)
             ]
 
         registers, lanes = bases(1, 1, vector) + bases(0, 8, 16), bases(1, vector, 4 * vector) + bases(0, 1, 8)
-        parts = f"{registers}, {lanes}, {bases(0, 16, 16 * warps)}, [], {[16 * warps, 4 * vector]}"
-        self.line(f"{name}: gl.constexpr = gl.DistributedLinearLayout({parts})")
+        self.linear_layout(name, registers, lanes, bases(0, 16, 16 * warps), (16 * warps, 4 * vector))
+
+    def linear_layout(self, name: str, registers: Bases, lanes: Bases, warps: Bases, shape: Tile) -> None:
+        self.line(
+            f"{name}: gl.constexpr = gl.DistributedLinearLayout({registers}, {lanes}, {warps}, [], {list(shape)})"
+        )
 
     def ring(self, name: str, stages: int, maps: Sequence[TensorMap], filler: TensorMap) -> None:
         dtype, shape = scalars.type_name(filler.dtype), [stages, *tma.as_rows(filler.block)]

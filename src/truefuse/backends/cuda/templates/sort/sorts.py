@@ -9,8 +9,10 @@ from truefuse.backends.base import Options
 from truefuse.backends.cuda.codegen import scalars
 from truefuse.backends.cuda.codegen.dependent_launch import wait_for_inputs
 from truefuse.backends.cuda.codegen.emitter import Emitter, Term, broadcast, power_of_two
+from truefuse.backends.cuda.codegen.gluon import GluonEmitter
 from truefuse.backends.cuda.codegen.source import Rendered, finish
 from truefuse.backends.cuda.target import Gpu
+from truefuse.backends.cuda.templates.sort import network
 from truefuse.backends.cuda.templates.sort.rows import by_row, padded_shape
 from truefuse.backends.template import Template
 from truefuse.ir import DType, Var, sym
@@ -86,8 +88,16 @@ class BitonicSort(Template[Sort, Gpu, Rendered]):
 
     def render(self, kernel: Sort, gpu: Gpu) -> Rendered:
         kernel, x = by_row(kernel)
-        e, blocks, columns = Emitter(kernel), sym.ceildiv(x.extent, self.rows), _longest(kernel.along)
+        e, blocks, columns = GluonEmitter(kernel), sym.ceildiv(x.extent, self.rows), _longest(kernel.along)
         kept = min(_longest(kernel.place), columns)
+        lanes, warps = min(columns, 32), min(max(columns // 32, 1), self.warps)
+        e.blocked_layout(
+            "coalesced",
+            per_thread=[1, 1],
+            threads=[32 // lanes, lanes],
+            warps=[self.warps // warps, warps],
+            order=[1, 0],
+        )
         e.bind_tile(x, f"{e.as_index('tl.program_id(0)')} * {self.rows}", self.rows, 0, 2)
         wait_for_inputs(e, kernel, gpu, blocks)
         with e.block():
@@ -96,22 +106,15 @@ class BitonicSort(Template[Sort, Gpu, Rendered]):
             key, sign = _key(e, kernel), 1 if kernel.descending else -1
             packed = f"{key}.to(tl.int64) * {sign * columns} + ({columns - 1} - {along}) + {_MIDDLE_KEY}"
             keys = Term(f"tl.where({live}, {packed}, 0)", broadcast(key, along))
-            keys = e.let(self._regrouped(e.spread(keys, (self.rows, columns)), columns), name="keys")
-        given = f"{keys}.to(tl.float64, bitcast=True)" if self.doubles else keys
-        best = f"tl.topk({given}, {kept})" if kept < columns else f"tl.sort({given}, descending=True)"
-        best += ".to(tl.int64, bitcast=True)"
+            keys = e.let(e.spread(keys, (self.rows, columns)), (self.rows, columns), "keys")
+        given = e.let(f"{keys}.to(tl.float64, bitcast=True)", keys.shape) if self.doubles else keys
+        best = f"{network.greatest(e, given, kept, self.warps)}.to(tl.int64, bitcast=True).to(tl.int32)"
+        order = f"gl.convert_layout({columns - 1} - ({best} & {columns - 1}), coalesced).to(tl.int64)"
         with e.block():
             place = e.lanes(kept, 1, 2)
             e.bind(kernel.place, place, e.let(f"{place} < {e.size(kernel.place.extent)}", place.shape, "live"))
-            e.store_results(kernel, e.let(f"{columns - 1} - ({best} & {columns - 1})", (self.rows, kept)))
+            e.store_results(kernel, e.let(order, (self.rows, kept)))
         return finish("sort", e, kernel, blocks, self.warps)
-
-    def _regrouped(self, keys: str, columns: int) -> str:
-        """Makes neighbours of the keys that one thread has loaded, since the network mostly compares neighbours."""
-        threads = 32 * self.warps
-        if (loads := columns // (4 * threads)) < 2:
-            return keys
-        return f"{keys}.reshape({self.rows}, {loads}, {threads}, 4).permute(0, 2, 1, 3).reshape({self.rows}, {columns})"
 
 
 def _comparisons(kernel: Sort) -> int:
