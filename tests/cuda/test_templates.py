@@ -76,6 +76,7 @@ CASES += [
 WARP_SPECIALISED = [
     ("padded_text", having("WarpSpecialisedAttention")),
     ("spoilt_keys", having("WarpSpecialisedAttention")),
+    ("extreme_scores", attending(64, 64, persistent=True)),
     ("strided", warp_specialised(64, 32, 32, stages=4)),
     ("many_tiles", warp_specialised(64, 48, 32, stages=3, persistent=1, consumers=2)),
     ("many_tiles", warp_specialised(128, 64, 32, warps=8, stages=2, persistent=1)),

@@ -93,11 +93,20 @@ class OnlineSoftmax:
             e.line(f"{scores} = tl.where({seen}, {scores}, {_NO_SCORE})")
         peak = e.let(f"tl.maximum(top, {e.reduction('max', scores, 1)})", name="peak")
         shift = self.shift(peak)
-        # A mask of the most negative float would overflow if it were scaled to base 2 before the subtraction.
-        weights = e.let(f"quick_exp2(({scores} - {shift}[:, None]) * {self.base!r})", name="weights")
+        weights = e.let(f"quick_exp2({self._exponents(scores, shift)})", name="weights")
         fade = e.let(f"quick_exp2((top - {shift}) * {self.base!r})", name="fade")
         e.line(f"total = total * {fade} + {e.reduction('sum', weights, 1)}", f"top = {peak}")
         return weights, fade
+
+    def _exponents(self, scores: Term, shift: Term) -> str:
+        """In 16 bits they take one instruction each: rounding the scaled shift errs no more than rounding a score did.
+
+        Where that error would reach 1, as under a mask of the most negative float, the scores are not scaled at all.
+        """
+        if not self.kernel.dtype.is_half:
+            return f"({scores} - {shift}[:, None]) * {self.base!r}"
+        rate = self.e.let(f"tl.where(tl.abs({shift}) < {2**24 / self.base!r}, {self.base!r}, 1.0)", name="rate")
+        return f"fused({scores}, {rate}[:, None], ({shift} * -{rate})[:, None])"
 
     def _biased(self, scores: Term, bias: Scalar) -> str:
         """A hidden key's score is replaced, because it may be a NaN. A boolean mask needs only that."""

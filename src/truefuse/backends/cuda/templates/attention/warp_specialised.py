@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from truefuse.backends.base import Options
 from truefuse.backends.cuda.codegen import tma
 from truefuse.backends.cuda.codegen.dependent_launch import wait_for_inputs
-from truefuse.backends.cuda.codegen.emitter import Term
+from truefuse.backends.cuda.codegen.emitter import Term, power_of_two
 from truefuse.backends.cuda.codegen.gluon import GluonEmitter, WarpGroups, as_matrix
 from truefuse.backends.cuda.codegen.scalars import type_name
 from truefuse.backends.cuda.codegen.source import Rendered, finish
@@ -32,7 +32,6 @@ _ROWS, _WARPS = 64, 4
 """Those of one consumer."""
 _SHORTEST, _LONG, _WIDEST = 129, 1024, 128
 _MANY_ROWS = 1 << 15
-_RINGS = ("keys", "values")
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,9 @@ class WarpSpecialisedAttention(Template[Attention, Gpu, Rendered]):
         is_narrow = max(padded(kernel.depth), padded(kernel.width)) <= _WIDEST
         if not (gpu.is_hopper and kernel.dtype.is_half and is_long and is_narrow):
             return
-        if len(_rings(kernel, _ROWS)) < len(_RINGS) or any(isinstance(x, Fold) for x in kernel.nodes):
+        if _rings(kernel, _ROWS) is None or any(isinstance(x, Fold) for x in kernel.nodes):
             return
-        row = (padded(kernel.depth) + padded(kernel.width)) * kernel.dtype.itemsize
+        row = (sum(x.width for x in _pieces(kernel.depth)) + padded(kernel.width)) * kernel.dtype.itemsize
         # A bias takes as many registers as the scores do. Blocks of one consumer live two to a multiprocessor.
         shapes = [(128, 128), (64, 128), (64, 64)] if kernel.bias is None else [(128, 64), (64, 64), (128, 128)]
         tried = [(*shape, False) for shape in shapes]
@@ -79,16 +78,19 @@ class WarpSpecialisedAttention(Template[Attention, Gpu, Rendered]):
 
     def render(self, kernel: Attention, gpu: Gpu) -> Rendered:
         rings, groups = _rings(kernel, self.keys), WarpGroups(gpu, self.queries // _ROWS, _WARPS)
+        assert rings is not None
         kernel, heads = with_one_batch_loop(kernel)
         main = _AttentionRole(self, kernel, gpu)
         producer, consumer = _AttentionProducer(self, kernel, gpu), _AttentionConsumer(self, kernel, gpu)
-        maps = list(dict.fromkeys(found.tensor_map for found in rings.values()))
+        maps = list(dict.fromkeys(found.tensor_map for each in rings.values() for found in each))
         e, shared = main.e, [] if self.persistent else ["head", "first", "last", "steps"]
-        for name, found in rings.items():
-            e.ring(name, self.stages, maps, found.tensor_map)
+        for name, each in rings.items():
+            for i, found in enumerate(each):
+                e.ring(f"{name}{i}", self.stages, maps, found.tensor_map)
+                shared.append(f"{name}{i}")
             e.barriers(f"{name}_ready", self.stages)
             e.barriers(f"{name}_free", self.stages, arrivals=groups.consumers)
-            shared += [name, f"{name}_ready", f"{name}_free"]
+            shared += [f"{name}_ready", f"{name}_free"]
         main.plan()
         consumer.write()
         producer.write(rings, maps, heads)
@@ -107,10 +109,27 @@ def _may_persist(kernel: Attention, gpu: Gpu) -> bool:
     return _rows(kernel) > 2 * _ROWS * gpu.processors and not (kernel.causal or trims_keys(kernel))
 
 
-def _rings(kernel: Attention, keys: int) -> dict[str, TmaAccess]:
-    hooks = ((kernel.k, kernel.depth), (kernel.v, kernel.width))
-    found = (tma.stack(hook, kernel.key, across, (keys, padded(across))) for hook, across in hooks)
-    return {name: described for name, described in zip(_RINGS, found) if described is not None}
+class _Piece(NamedTuple):
+    start: int
+    width: int
+
+
+def _pieces(depth: Var) -> list[_Piece]:
+    """Triton's tiles are powers of two, so a depth of 80 is summed as 64 and 16, and not padded to 128."""
+    first = padded(depth) // 2
+    second = max(power_of_two(depth.hi + 1 - first), 16)
+    return [_Piece(0, first), _Piece(first, second)] if second < first else [_Piece(0, padded(depth))]
+
+
+def _rings(kernel: Attention, keys: int) -> dict[str, list[TmaAccess]] | None:
+    """How the values and each piece of the keys are fetched, if TMA can."""
+    rings: dict[str, list[TmaAccess]] = {"keys": [], "values": []}
+    parts = [("keys", kernel.k, kernel.depth, piece) for piece in _pieces(kernel.depth)]
+    for name, hook, across, piece in (*parts, ("values", kernel.v, kernel.width, _Piece(0, padded(kernel.width)))):
+        if (found := tma.stack(hook, kernel.key, across, (keys, piece.width))) is None:
+            return None
+        rings[name].append(replace(found, at=(*found.at[:-1], piece.start)))
+    return rings
 
 
 class _AttentionRole(OnlineSoftmax):
@@ -118,7 +137,7 @@ class _AttentionRole(OnlineSoftmax):
 
     def __init__(self, template: WarpSpecialisedAttention, kernel: Attention, gpu: Gpu) -> None:
         super().__init__(kernel, GluonEmitter(kernel), template.queries, template.keys)
-        self.t, self.gpu = template, gpu
+        self.t, self.gpu, self.pieces = template, gpu, _pieces(kernel.depth)
         self.stride = gpu.processors * (2 if template.queries == _ROWS else 1)
         self.grid = sym.minimum(self.blocks, self.stride) if template.persistent else self.blocks
 
@@ -167,43 +186,52 @@ class _AttentionRole(OnlineSoftmax):
 
 
 class _AttentionProducer(_AttentionRole):
-    def write(self, rings: Mapping[str, TmaAccess], maps: Sequence[TensorMap], heads: Mapping[Var, Size]) -> None:
+    def write(
+        self, rings: Mapping[str, Sequence[TmaAccess]], maps: Sequence[TensorMap], heads: Mapping[Var, Size]
+    ) -> None:
         e, kernel = self.e, self.kernel
         with self._each_tile(), e.loop("steps") as step:
             e.bind(kernel.key, e.let(f"last - {step} * {self.keys}", name="key"))
             stage, phase = self._slot(step.text)
-            for name, found in rings.items():
-                number = maps.index(found.tensor_map)
-                corner = (sym.substitute(x, {**heads, kernel.depth: 0, kernel.width: 0}) for x in found.at)
-                at, ready = ", ".join(f"tl.cast({e.size(x)}, tl.int32)" for x in corner), f"{name}_ready.index({stage})"
-                size = self.keys * found.tensor_map.block[-1] * kernel.dtype.itemsize
+            for name, each in rings.items():
+                size = sum(math.prod(found.tensor_map.block) for found in each) * kernel.dtype.itemsize
                 e.line(f"hopper.mbarrier.wait({name}_free.index({stage}), {phase} ^ 1)")
-                e.line(f"hopper.mbarrier.expect({ready}, {size})")
-                e.line(f"hopper.tma.async_copy_global_to_shared(map{number}, [{at}], {ready}, {name}.index({stage}))")
+                e.line(f"hopper.mbarrier.expect({name}_ready.index({stage}), {size})")
+                for i, found in enumerate(each):
+                    at = ", ".join(f"tl.cast({e.size(sym.substitute(x, heads))}, tl.int32)" for x in found.at)
+                    source, ready = f"map{maps.index(found.tensor_map)}, [{at}]", f"{name}_ready.index({stage})"
+                    e.line(f"hopper.tma.async_copy_global_to_shared({source}, {ready}, {name}{i}.index({stage}))")
 
 
 class _AttentionConsumer(_AttentionRole):
     def write(self) -> None:
         e, kernel = self.e, self.kernel
-        along = min(self.depth, self.width, 64) // 8
-        e.blocked_layout("coalesced", per_thread=[1, 8], threads=[32 // along, along], warps=[_WARPS, 1], order=[1, 0])
-        e.accumulator_layout("scored", _WARPS, self.keys, kernel.dtype.itemsize)
-        e.accumulator_layout("held", _WARPS, self.width, kernel.dtype.itemsize)
+        self._define_layouts()
         if self.t.persistent:
-            e.line(f"ahead = {self._queries_of(Term(e.as_index('tl.program_id(0)')))}")
+            self._fetch_ahead(Term(e.as_index("tl.program_id(0)")))
         with self._each_tile() as following:
-            own = self._queries("first") if following is None else "ahead"
-            e.line(f"queries = gl.convert_layout({own}, gl.DotOperandLayout(0, scored, 2))")
+            for i, piece in enumerate(self.pieces):
+                own = self._queries("first", piece) if following is None else f"ahead{i}"
+                e.line(f"queries{i} = gl.convert_layout({own}, gl.DotOperandLayout(0, scored, 2))")
             if following is not None:
-                e.line(f"ahead = {self._queries_of(following)}")
+                self._fetch_ahead(following)
             with e.in_layout("scored"), e.block():
                 self._attend(self._bind_queries("first"))
             narrow = f"({self.normalised()}).to({type_name(kernel.dtype)})"
-            with e.block():
+            with e.in_layout(f"coalesced_{self.width}"), e.block():
                 self._bind_queries("first")
                 e.bind_tile(kernel.width, "0", self.width, 1, 2)
-                result = e.let(f"gl.convert_layout({narrow}, coalesced).to(tl.float32)", (_ROWS, self.width))
+                result = e.let(f"gl.convert_layout({narrow}, {e.layout}).to(tl.float32)", (_ROWS, self.width))
                 e.store_results(kernel, result)
+
+    def _define_layouts(self) -> None:
+        e = self.e
+        for width in sorted({self.width, *(x.width for x in self.pieces)}):
+            along = min(width, 64) // 8
+            threads = [32 // along, along]
+            e.blocked_layout(f"coalesced_{width}", per_thread=[1, 8], threads=threads, warps=[_WARPS, 1], order=[1, 0])
+        e.accumulator_layout("scored", _WARPS, self.keys, self.kernel.dtype.itemsize)
+        e.accumulator_layout("held", _WARPS, self.width, self.kernel.dtype.itemsize)
 
     def _bind_queries(self, first: str) -> Term:
         """In the last tile, all of a consumer's rows may lie past the end."""
@@ -213,16 +241,18 @@ class _AttentionConsumer(_AttentionRole):
             e.bind(query, rows, e.let(f"{rows} < {e.size(query.extent)}", rows.shape, "live"))
         return rows
 
-    def _queries_of(self, tile: Term) -> Term:
+    def _fetch_ahead(self, tile: Term) -> None:
         with self.e.block():
-            return self._queries(self.locate(tile)[2].text)
+            first = self.locate(tile)[2].text
+            for i, piece in enumerate(self.pieces):
+                self.e.line(f"ahead{i} = {self._queries(first, piece)}")
 
-    def _queries(self, first: str) -> Term:
+    def _queries(self, first: str, piece: _Piece) -> Term:
         e, kernel = self.e, self.kernel
-        with e.block():
+        with e.in_layout(f"coalesced_{piece.width}"), e.block():
             self._bind_queries(first)
-            e.bind_tile(kernel.depth, "0", self.depth, 1, 2)
-            return e.operand(kernel.q, kernel.dtype, (_ROWS, self.depth))
+            e.bind_tile(kernel.depth, str(piece.start), piece.width, 1, 2)
+            return e.operand(kernel.q, kernel.dtype, (_ROWS, piece.width))
 
     def _attend(self, query: Term) -> None:
         e, kernel = self.e, self.kernel
@@ -252,9 +282,11 @@ class _AttentionConsumer(_AttentionRole):
 
     def _start_scores(self, step: str) -> None:
         self._await("keys", step)
-        keys = as_matrix(f"keys.index({self._slot(step)[0]})", [self.depth, self.keys], is_transposed=True)
-        zeros = f"gl.zeros({_ROWS, self.keys}, tl.float32, scored)"
-        self.e.line(f"product = hopper.warpgroup_mma(queries, {keys}, {zeros}, use_acc=False, is_async=True)")
+        start = f"gl.zeros({_ROWS, self.keys}, tl.float32, scored), use_acc=False"
+        for i, piece in enumerate(self.pieces):
+            keys = as_matrix(f"keys{i}.index({self._slot(step)[0]})", [piece.width, self.keys], is_transposed=True)
+            self.e.line(f"product = hopper.warpgroup_mma(queries{i}, {keys}, {start}, is_async=True)")
+            start = "product"
 
     def _weigh(self, step: str, query: Term, masked: bool, in_flight: int) -> tuple[Term, Term]:
         e, kernel, keys = self.e, self.kernel, self.keys
@@ -277,7 +309,7 @@ class _AttentionConsumer(_AttentionRole):
         self.e.line(f"kept = gl.convert_layout({narrow}, gl.DotOperandLayout(0, held, 2))")
 
     def _start_values(self, step: str) -> None:
-        values = as_matrix(f"values.index({self._slot(step)[0]})", [self.keys, self.width])
+        values = as_matrix(f"values0.index({self._slot(step)[0]})", [self.keys, self.width])
         self.e.line(f"summed = hopper.warpgroup_mma(kept, {values}, acc, is_async=True)")
 
     def _end_values(self, step: str) -> None:
