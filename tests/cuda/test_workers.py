@@ -1,5 +1,7 @@
 """The processes that run Triton."""
 
+import time
+
 import pytest
 
 from truefuse.backends.cuda.compile import pool
@@ -17,3 +19,15 @@ def test_workers_that_start_ahead_get_the_jobs(cores, jobs, ahead, monkeypatch):
     assert len(early) == ahead and "from the source" in reply["error"]
     assert set(early) <= set(pool._idle.workers) and len(pool._idle.workers) == max(ahead, 1)
     pool._idle.close()
+
+
+def test_a_job_runs_while_the_next_is_being_made(tmp_path):
+    def jobs():
+        yield {**JOB, "source": f"open({str(tmp_path / 'begun')!r}, 'w').close()"}
+        for _ in range(1200):
+            if (tmp_path / "begun").exists():
+                yield JOB
+                return
+            time.sleep(0.1)
+
+    assert "from the source" in dict(pool.run_all(jobs()))[1]["error"]

@@ -8,7 +8,7 @@ import logging
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from truefuse._version import __version__
 from truefuse.backends.base import Generated, KernelCall, Options
@@ -29,7 +29,7 @@ from truefuse.engine.cuda.limits import gpu_limits
 from truefuse.engine.cuda.weights import CudaHome
 from truefuse.engine.format.plan import KernelCode, Target
 from truefuse.errors import BuildError
-from truefuse.ir import Graph
+from truefuse.ir import Graph, sym
 from truefuse.ir.graph import CONTRACTION_OPS
 from truefuse.schedule.kernel import Kernel
 from truefuse.schedule.task import Buffer, Task
@@ -40,7 +40,8 @@ _TIMED_AT_EFFORT = (1, 2, 4, 6, 12, 24)
 _OFTEN, _MANY = 4, 128
 
 Users = Mapping[Kernel, Sequence[Task]]
-Candidates = list[Candidate[Gpu, Rendered]]
+Shortlist = tuple[list[Candidate[Gpu, Rendered]], int]
+"""A kernel's candidates, and how many of them are compiled at a time."""
 
 
 class CudaBackend:
@@ -83,23 +84,26 @@ class CudaBackend:
 
     def choose(self, tasks: Sequence[Task], users: Users, options: Options) -> dict[Kernel, Compiled]:
         """The code for each kernel: the timing cache's choice, or else the tuner's, or the first that compiles."""
-        waiting = {kernel: candidates(kernel, self.machine, options) for kernel in users}
         if self.device is None or options.effort == 0:
-            usable = self._compile(waiting, dict.fromkeys(users, 1), users, options)
+            usable = self._compile(lambda kernel: (candidates(kernel, self.machine, options), 1), users, options)
             return {kernel: next(iter(found.values())) for kernel, found in usable.items()}
-        cache, keys, limits, settled = TimingCache(options.timing_cache), {}, {}, {}
+        cache, keys, settled = TimingCache(options.timing_cache), {}, {}
         context = f"{self.device.name} {triton_version()} {__version__} {options.effort}"
         contents = {kernel: examples.contents(own[0], options) for kernel, own in users.items()}
-        for kernel, found in waiting.items():
+
+        def shortlist(kernel: Kernel) -> Shortlist:
+            found = candidates(kernel, self.machine, options)
             sizes, data = [x.hint for x in kernel.symbols], examples.signature(contents[kernel])
             # With the labels in the key, a new or renamed candidate makes a miss, and no stale winner holds the place.
             labels = " ".join(x.label for x in found)
             keys[kernel] = content_key(found[0].rendered.source, labels, context, f"{sizes}{data}")
-            limits[kernel] = _timed(options.effort, len(users[kernel]), len(users)) if kernel.takes_any_data else 1
             known = Choice.parse(cache.get(keys[kernel]) or "")
             if same := [x for x in found if x.label == known.label]:
-                waiting[kernel], limits[kernel], settled[kernel] = same + found, 1, known
-        usable = self._compile(waiting, limits, users, options)
+                settled[kernel] = known
+                return same + found, 1
+            return found, _timed(options.effort, len(users[kernel]), len(users)) if kernel.takes_any_data else 1
+
+        usable = self._compile(shortlist, users, options)
         settled = {kernel: choice for kernel, choice in settled.items() if choice.label in usable[kernel]}
         timed = [task for task in tasks if task.kernel.takes_any_data]
         winners = tune(timed, usable, settled, contents, self.device, self.machine, options)
@@ -109,24 +113,32 @@ class CudaBackend:
         }
 
     def _compile(
-        self, waiting: Mapping[Kernel, Candidates], limits: Mapping[Kernel, int], users: Users, options: Options
+        self, shortlist: Callable[[Kernel], Shortlist], users: Users, options: Options
     ) -> dict[Kernel, dict[str, Compiled]]:
         """The first candidates of each kernel, or later ones where none of those fits the card."""
-        usable: dict[Kernel, dict[str, Compiled]] = {kernel: {} for kernel in waiting}
+        usable: dict[Kernel, dict[str, Compiled]] = {kernel: {} for kernel in users}
         failures: dict[Kernel, str] = {}
-        progress = functools.partial(options.progress, "compiling")
-        while batch := [(kernel, x) for kernel, found in waiting.items() for x in found[: limits[kernel]]]:
-            results = compile_all([x.rendered for _, x in batch], self.machine, progress)
-            for (kernel, candidate), result in zip(batch, results):
+        progress, shortlist = functools.partial(options.progress, "compiling"), functools.cache(shortlist)
+
+        def batch(kernels: Sequence[Kernel], turn: int) -> Iterator[tuple[Kernel, Candidate[Gpu, Rendered]]]:
+            for kernel in kernels:
+                found, count = shortlist(kernel)
+                if len(found) <= turn * count:
+                    names = ", ".join(map(str, users[kernel][0].sources))
+                    raise BuildError(f"Triton could not compile the kernel for {names}:\n{failures[kernel]}")
+                yield from ((kernel, x) for x in found[turn * count : (turn + 1) * count])
+
+        # Products take longest to compile. They go first, so that none of them is left to run alone at the end.
+        waiting, turn = sorted(users, key=lambda kernel: -sym.hint(kernel.flops)), 0
+        while waiting:
+            results = compile_all((x.rendered for _, x in batch(waiting, turn)), self.machine, progress)
+            for (kernel, candidate), result in zip(batch(waiting, turn), results):
                 if isinstance(result, Compiled):
                     usable[kernel][candidate.label] = result
                 else:
                     logger.debug("%s cannot be used: %s", candidate.label, result)
                     failures.setdefault(kernel, result)
-            waiting = {kernel: found[limits[kernel] :] for kernel, found in waiting.items() if not usable[kernel]}
-        for kernel in (kernel for kernel, found in usable.items() if not found):
-            names = ", ".join(map(str, users[kernel][0].sources))
-            raise BuildError(f"Triton could not compile the kernel for {names}:\n{failures[kernel]}")
+            waiting, turn = [kernel for kernel in waiting if not usable[kernel]], turn + 1
         return usable
 
 

@@ -6,14 +6,14 @@ import base64
 import contextlib
 import dataclasses
 import importlib.metadata
+import itertools
 import json
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from truefuse.backends.cuda.codegen.source import Rendered
-from truefuse.backends.cuda.compile.pool import run_all
+from truefuse.backends.cuda.compile.pool import Message, run_all
 from truefuse.backends.cuda.target import Gpu
 from truefuse.cache.store import DiskStore, content_key
 from truefuse.engine.format.plan import HIDDEN_PARAMETERS, KernelCode
@@ -46,10 +46,10 @@ def triton_version() -> str:
     return version
 
 
-def compile_all(kernels: Sequence[Rendered], gpu: Gpu, progress: Callable[[int, int], None]) -> list[Compiled | str]:
-    """For each kernel its code, or else why it cannot run on this card."""
-    steps = [*kernels, *(kernel.before for kernel in kernels if kernel.before)]
-    results = dict(zip(steps, _compile_each(steps, gpu, progress)))
+def compile_all(kernels: Iterable[Rendered], gpu: Gpu, progress: Callable[[int, int], None]) -> list[Compiled | str]:
+    """For each kernel its code, or else why it cannot run on this card. Each is started as soon as it is given."""
+    kernels, again = itertools.tee(kernels)
+    results = _compile_each((step for kernel in kernels for step in (kernel, kernel.before) if step), gpu, progress)
 
     def whole(kernel: Rendered) -> Compiled | str:
         own = results[kernel]
@@ -58,30 +58,38 @@ def compile_all(kernels: Sequence[Rendered], gpu: Gpu, progress: Callable[[int, 
         before = results[kernel.before]
         return before if isinstance(before, str) else dataclasses.replace(own, before=before)
 
-    return [whole(kernel) for kernel in kernels]
+    return [whole(kernel) for kernel in again]
 
 
-def _compile_each(kernels: Sequence[Rendered], gpu: Gpu, progress: Callable[[int, int], None]) -> list[Compiled | str]:
+def _compile_each(
+    kernels: Iterable[Rendered], gpu: Gpu, progress: Callable[[int, int], None]
+) -> dict[Rendered, Compiled | str]:
     store, version = DiskStore("cuda-kernels"), triton_version()
     if gpu.capability == 110 and version.startswith("3.6"):
         raise UnsupportedError(f"the assembler in Triton {version} does not know sm_110; install Triton 3.8")
-    keys = [content_key(kernel.source, gpu.arch, version, _REPLY_LAYOUT) for kernel in kernels]
-    replies = {key: json.loads(zlib.decompress(blob)) for key in set(keys) if (blob := store.get(key)) is not None}
-    missing = {key: kernel for key, kernel in zip(keys, kernels) if key not in replies}
-    # The longest first, so that none of them is left to run alone at the end.
-    order = sorted(missing, key=lambda key: -len(missing[key].source))
-    jobs = [{"source": missing[key].source, "entry": missing[key].entry, "capability": gpu.capability} for key in order]
-    if jobs:
-        with contextlib.closing(run_all(jobs)) as finished:
-            for done, (position, reply) in enumerate(finished, 1):
-                replies[order[position]] = reply
-                if "error" not in reply:
-                    store.put(order[position], zlib.compress(json.dumps(reply).encode(), 1))
-                progress(done, len(jobs))
-    return [_checked(kernel, replies[key], gpu) for kernel, key in zip(kernels, keys)]
+    keys: dict[Rendered, str] = {}
+    replies: dict[str, Message] = {}
+    missing: list[str] = []
+
+    def jobs() -> Iterator[Message]:
+        for kernel in kernels:
+            keys[kernel] = key = content_key(kernel.source, gpu.arch, version, _REPLY_LAYOUT)
+            if key not in replies:
+                replies[key] = json.loads(zlib.decompress(blob)) if (blob := store.get(key)) else {}
+                if not replies[key]:
+                    missing.append(key)
+                    yield {"source": kernel.source, "entry": kernel.entry, "capability": gpu.capability}
+
+    with contextlib.closing(run_all(jobs())) as finished:
+        for done, (position, reply) in enumerate(finished, 1):
+            replies[missing[position]] = reply
+            if "error" not in reply:
+                store.put(missing[position], zlib.compress(json.dumps(reply).encode(), 1))
+            progress(done, len(missing))
+    return {kernel: _checked(kernel, replies[key], gpu) for kernel, key in keys.items()}
 
 
-def _checked(kernel: Rendered, reply: dict[str, Any], gpu: Gpu) -> Compiled | str:
+def _checked(kernel: Rendered, reply: Message, gpu: Gpu) -> Compiled | str:
     if "error" in reply:
         return reply["error"]
     if reply["shared"] > gpu.shared_bytes:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
@@ -104,28 +104,35 @@ def start_ahead(jobs: int) -> None:
         _idle.keep(workers, _AHEAD_SECONDS)
 
 
-def run_all(jobs: Sequence[Message]) -> Generator[tuple[int, Message], None, None]:
-    """Each job's position and reply, as they finish. Any exception, Ctrl-C included, ends every worker."""
+def run_all(jobs: Iterable[Message]) -> Generator[tuple[int, Message], None, None]:
+    """Each job's position and reply, as they finish. Any exception, Ctrl-C included, ends every worker.
+
+    The first jobs run while the later ones are still being made.
+    """
     workers, stopped = _idle.take(), threading.Event()
-    free = list(workers)
-    wanted = max(-(-len(jobs) // _JOBS_PER_WORKER), len(workers))
+    free, ready = list(workers), len(workers)
+    turns = threading.Semaphore(ready)
 
     def run(job: Message) -> Message:
-        try:
-            worker = free.pop()
-        except IndexError:
-            with unbound():
-                workers.append(worker := _Worker())
-        if stopped.is_set():
-            worker.kill()
-        reply = worker.ask(job)
-        if worker.process.poll() is None:
-            free.append(worker)
-        return reply
+        with turns:
+            try:
+                worker = free.pop()
+            except IndexError:
+                with unbound():
+                    workers.append(worker := _Worker())
+            if stopped.is_set():
+                worker.kill()
+            reply = worker.ask(job)
+            if worker.process.poll() is None:
+                free.append(worker)
+            return reply
 
-    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS, wanted))
+    threads, positions = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS)), {}
     try:
-        positions = {threads.submit(run, job): position for position, job in enumerate(jobs)}
+        for position, job in enumerate(jobs):
+            if position % _JOBS_PER_WORKER == 0 and position // _JOBS_PER_WORKER >= ready:
+                turns.release()
+            positions[threads.submit(run, job)] = position
         yield from ((positions[done], done.result()) for done in as_completed(positions))
     except BaseException:
         stopped.set()
