@@ -289,7 +289,8 @@ def extreme_scores(m):
     """Scores near 1e9 of either sign, with ties, and heads whose depth is summed in two pieces."""
     levels = m.random.integers(1, 9, (1, 2, 200, 1)) * np.array([512, -512])[:, None, None]
     q, k = (m.given(np.broadcast_to(x, (1, 2, n, 80)).astype(np.float16)) for x, n in ((4096, 70), (levels, 200)))
-    return [ops.attention(q, k, m.input(F16, 1, 2, 200, 80)), ops.attention(*(m.input(F16, 2, 130, 96) for _ in "qkv"))]
+    usual = (m.input(F16, 2, 130, 96) for _ in "qkv")
+    return [ops.attention(q, k, m.input(F16, 1, 2, 200, 80)), ops.attention(*usual)]
 
 
 @program

@@ -152,6 +152,13 @@ def test_what_the_interpreter_stands_in_for_compiles(name, pick, monkeypatch):
     assert any("warp_specialize" in code.source or "from_neighbour" in code.source for code in plan.kernels)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+def test_the_sorting_network_compiles(arch, monkeypatch):
+    only(as_network(rows=2, warps=2, doubles=True), monkeypatch)
+    plan = lower(traced("many_sorts")[0], CudaBackend(arch), Options()).plan
+    assert any("DistributedLinearLayout" in code.source for code in plan.kernels)
+
+
 def test_the_bounds_of_a_window_are_read_before_the_roles_start():
     plan = lower(traced("windowed")[0], InterpretedBackend(pick=having("WarpSpecialisedAttention")), Options()).plan
     specialised = [code.source for code in plan.kernels if "warp_specialize" in code.source]
@@ -209,6 +216,22 @@ def test_what_only_large_arrays_get(where, name, pick, monkeypatch):
         test_on_the_gpu(name, pick, monkeypatch)
     else:
         test_in_the_interpreter(name, pick)
+
+
+@pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_long_rows_stream_their_results_only_if_they_overflow_the_cache(where, monkeypatch):
+    def streams():
+        kernels = lower(traced("rows")[0], InterpretedBackend(), Options()).plan.kernels
+        return any("evict_first" in code.source for code in kernels)
+
+    assert not streams()
+    named = Gpu.named
+    monkeypatch.setattr(Gpu, "named", lambda *args: dataclasses.replace(named(*args), l2_resident_bytes=0))
+    assert streams()
+    if where == "gpu":
+        test_on_the_gpu("rows", first, monkeypatch)
+    else:
+        test_in_the_interpreter("rows", first)
 
 
 def test_a_sum_is_written_over_its_residual_unless_the_product_reads_that_too():

@@ -88,6 +88,7 @@ CASES = programs.PROGRAMS | dict(
         case(attention, "none", 1, 100, 411, 16, width=64),
         case(sort, 40, 4000, None),
         case(sort, 300, 1000, 50),
+        *(case(sort, 5001, length, count) for length, count in ((2, None), (5, 1), (24, 2), (33, None), (130, 40))),
         case(linear, 9001, 776, 328),
         case(linear, 130, 1000, 2304, DType.BF16),
         case(linear, 3, 520, 4096),

@@ -73,6 +73,8 @@ class Emitter:
         """Whether the statements read the parameter `backwards`."""
         self.has_reduced = False
         """Whether the statements reduce a tile, which passes through shared memory."""
+        self.streams = False
+        """Whether the L2 cache is to give up what is stored before anything else."""
         self._numbers = itertools.count()
         self._private_loops = itertools.count()
         for position, symbol in enumerate(kernel.symbols):
@@ -196,7 +198,8 @@ class Emitter:
         text = scalars.converted(value.text, store.value.dtype, DType.U8 if dtype is DType.BOOL else dtype)
         mask = f", mask={conjunction(masks)}" if masks else ""
         if store.combine == "set":
-            self.line(f"tl.store({pointer}, {text}{mask})")
+            policy = ', eviction_policy="evict_first"' if self.streams else ""
+            self.line(f"tl.store({pointer}, {text}{mask}{policy})")
         elif store.combine == "add" or (store.combine != "mul" and dtype.is_integer):
             self.line(f'tl.atomic_{store.combine}({pointer}, {self.spread(value, shape)}{mask}, sem="relaxed")')
         else:

@@ -115,7 +115,7 @@ def spelled(language: str, node: Apply, args: Sequence[str]) -> str:
         return f"{args[0]} ^ {literal(language, dtype.convert(-1), dtype)}"
     if fn == "sqrt" and dtype is DType.F32:
         return f"tl.sqrt_rn({args[0]})"
-    if fn in ("where", "abs", "floor", "ceil", "sqrt"):
+    if fn in ("where", "abs", "floor", "ceil", "sqrt") or _is_shifted_exponential(node):
         return f"tl.{fn}({', '.join(args)})"
     return f"libdevice.{_LIBDEVICE.get(fn, fn)}({', '.join(args)})"
 
@@ -197,6 +197,13 @@ def _is_inexact(division: Apply) -> bool:
     """The fast quotient may be two units in the last place off, which only matters where the exact one is known."""
     near = [*division.args, *(inner for arg in division.args for inner in arg.args)]
     return any(isinstance(x, Apply) and x.fn in SCALAR_OPS and SCALAR_OPS[x.fn].cost >= TRANSCENDENTAL for x in near)
+
+
+def _is_shifted_exponential(node: Apply) -> bool:
+    """As in a softmax. Triton's quick `exp` rounds its argument again, and so errs as much as the subtraction did."""
+    difference = node.args[0]
+    is_shifted = isinstance(difference, Apply) and difference.fn == "sub" and not isinstance(difference.args[1], Const)
+    return node.fn == "exp" and node.dtype is DType.F32 and is_shifted
 
 
 def dot_precision(dtype: DType, tf32: bool) -> str:

@@ -18,10 +18,14 @@ from truefuse.schedule.kernel import Kernel
 from truefuse.schedule.task import Buffer
 
 
+def overflows_cache(kernel: Kernel, gpu: Gpu) -> bool:
+    activations = sum(sym.hint(arg.size) * arg.dtype.itemsize for arg in kernel.args if not arg.constant)
+    return activations > gpu.l2_resident_bytes
+
+
 def in_either_order(e: Emitter, kernel: Kernel, gpu: Gpu, number: Term, count: Size) -> Term:
     """Which of the `count` tiles to do as the `number`-th."""
-    activations = sum(sym.hint(arg.size) * arg.dtype.itemsize for arg in kernel.args if not arg.constant)
-    if activations <= gpu.l2_resident_bytes:
+    if not overflows_cache(kernel, gpu):
         return number
     e.is_reversible = True
     return e.let(f"tl.where(backwards != 0, {e.size(count - 1)} - {number}, {number})", name="part")

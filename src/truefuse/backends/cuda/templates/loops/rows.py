@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from truefuse.backends.base import Options
 from truefuse.backends.cuda.codegen.dependent_launch import wait_for_inputs
 from truefuse.backends.cuda.codegen.emitter import Emitter, Term, broadcast, power_of_two
-from truefuse.backends.cuda.codegen.serpentine import own_tile
+from truefuse.backends.cuda.codegen.serpentine import overflows_cache, own_tile
 from truefuse.backends.cuda.codegen.source import Rendered, finish
 from truefuse.backends.cuda.target import VECTOR_BYTES, Gpu
 from truefuse.backends.template import Template
@@ -55,7 +55,7 @@ class RowReduction(Template[Loops, Gpu, Rendered]):
                 yield cls._tiled(height, min(columns, tile // height), per_thread=16)
             return
         if not is_held and sym.hint(length) > _LONGEST_HELD_ROW and _ragged_row(kernel):
-            yield from (cls(1, 4 * columns, warps=16, peeled=True), cls(1, 2 * columns, warps=8, peeled=True))
+            yield from (cls(1, warps * columns // 4, warps, peeled=True) for warps in (16, 32, 8))
         if not is_held and sym.hint(length) >= 8 * columns and rows <= 8 * gpu.processors:
             yield from (cls(1, 4 * columns, warps=16), cls(1, 2 * columns, warps=16))
 
@@ -97,6 +97,8 @@ class RowReduction(Template[Loops, Gpu, Rendered]):
         once = [store for store in kernel.stores if store not in along]
         e.store_all(once)
         if along:
+            # The results must not push out the rows that other blocks are about to read again.
+            e.streams = overflows_cache(kernel, gpu)
             with e.loop(0, e.size(r.extent), self.columns) as start:
                 e.bind_tile(r, start.text, self.columns, 1, 2)
                 e.store_all(along)
