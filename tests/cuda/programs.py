@@ -150,6 +150,13 @@ def rows(m):
 
 
 @program
+def group_norms(m):
+    """Groups that one block can hold, and groups whose statistics take two stages. Their means are far from zero."""
+    images = (m.conv(m.input(F16, 1, 16, side, 8), 80, 1) + 3 for side in (7, 32))
+    return [m.conv(ops.group_norm(x, 2, m.weight(F16, 80), m.weight(F16, 80)), 16, 1) for x in images]
+
+
+@program
 def ragged_rows(m):
     """Rows that begin at every place in a vector. Each has its largest element at one of its ends."""
     scores = m.draw(F16, (9, 8203))

@@ -234,6 +234,13 @@ def test_long_rows_stream_their_results_only_if_they_overflow_the_cache(where, m
         test_in_the_interpreter("rows", first)
 
 
+def test_a_small_group_norm_is_one_kernel_and_a_large_one_three():
+    plan = lower(traced("group_norms")[0], InterpretedBackend(), Options()).plan
+    kinds = [plan.kernels[x.kernel].entry.partition("_")[0] for x in plan.program.steps[0].launches]
+    two_input_copies = 2
+    assert kinds.count("rows") + kinds.count("pointwise") == two_input_copies + 1 + 3
+
+
 def test_a_sum_is_written_over_its_residual_unless_the_product_reads_that_too():
     (segment,) = lower(traced("residuals")[0], InterpretedBackend(), Options()).plan.program.steps
     in_place = [len(set(launch.args)) < len(launch.args) for launch in segment.launches]

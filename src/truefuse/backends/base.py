@@ -80,7 +80,7 @@ class Machine(Protocol):
 
     @property
     def has_costly_launches(self) -> bool:
-        """Whether it pays to put a layer's gates in one epilogue, and a lone scalar in some other kernel."""
+        """Whether it pays to put a layer's gates in one epilogue, a lone scalar in another kernel, and a small norm in one."""
 
     @property
     def runs_concurrently(self) -> bool:

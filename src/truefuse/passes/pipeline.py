@@ -22,8 +22,9 @@ def optimize(
     lanes: int,
     on_pass: Callable[[str, Graph], None] | None = None,
     in_place: bool = False,
+    save_launches: bool = False,
 ) -> Graph:
-    """`prepare` and `lanes` are the back end's. `on_pass` hears of each pass that changed the graph.
+    """`prepare`, `lanes` and `save_launches` are the back end's. `on_pass` hears of each pass that changed the graph.
 
     With `in_place`, large weights are left as the model has them.
     """
@@ -32,7 +33,7 @@ def optimize(
         "recognize attention": partial(to_fixed_point, rules=(*attention.RULES, *simplify.RULES)),
         "pack levels": partial(rewrite, rules=[pack_nibbles]),
         "merge siblings": partial(merge_siblings, in_place=in_place),
-        "lower reductions": partial(lower_reductions, lanes=lanes),
+        "lower reductions": partial(lower_reductions, lanes=lanes, save_launches=save_launches),
         "simplify again": partial(to_fixed_point, rules=simplify.RULES),
         "prepare for the target": prepare,
     }

@@ -8,13 +8,16 @@ from truefuse.passes.rewrite import Facts, Rule, rewrite, rule
 
 _SHORTEST_SPLIT = 2048
 _LONGEST_WHOLE_ROW = 16384
+_LONGEST_WHOLE_GROUP = 8192
 _SHORTEST_CHUNK = 256
 _LONGEST_WHOLE_AXIS = 64
 _NARROW_GROUP = 8
 """In a group of fewer channels, the first stage keeps each apart, so that it reads whole vectors."""
 
 
-def lower_reductions(graph: Graph, lanes: int) -> Graph:
+def lower_reductions(graph: Graph, lanes: int, save_launches: bool = False) -> Graph:
+    """To `save_launches`, the norm of small groups stays whole: it is then one kernel in place of three."""
+
     def lowered(node: Node, facts: Facts) -> Value | None:
         (x,), axes = node.inputs, node["axes"]
         rows, length = sym.hint(node.output.size), sym.hint(sym.product(x.shape[axis] for axis in axes))
@@ -22,6 +25,7 @@ def lower_reductions(graph: Graph, lanes: int) -> Graph:
             length >= _SHORTEST_SPLIT
             and 0 < rows < lanes * _rows_for_each_lane(node, length)
             and not facts.is_constant(x)
+            and not (save_launches and length <= _LONGEST_WHOLE_GROUP and _channels_of_group(node) >= _NARROW_GROUP)
         ):
             chunks = min(16 * lanes // rows, length // _SHORTEST_CHUNK, _SHORTEST_SPLIT - 1)
             return _in_two_stages(node, chunks, _lies_channels_last(x))
@@ -49,6 +53,17 @@ def _rows_for_each_lane(node: Node, length: int) -> int:
     if node["axes"] == (x.ndim - 1,) and not _lies_channels_last(x):
         return int(length > _LONGEST_WHOLE_ROW)
     return 4 if length > _LONGEST_WHOLE_ROW // 2 else 1
+
+
+def _channels_of_group(node: Node) -> int:
+    """How many there are, if the reduction is that of a group norm."""
+    (x,) = node.inputs
+    while x.node.op is Op.ELEMENTWISE:
+        x = x.node.inputs[0]
+    if x.ndim < 4 or node["axes"] != tuple(range(2, x.ndim)) or x.node.op is not Op.RESHAPE:
+        return 0
+    batch, groups, channels, *space = x.shape
+    return sym.hint(channels) if x.node.inputs[0].shape == (batch, groups * channels, *space) else 0
 
 
 def _lies_channels_last(x: Value) -> bool:

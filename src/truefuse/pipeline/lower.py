@@ -43,14 +43,15 @@ def lower(
 ) -> Lowered:
     """`on_pass` is called with the name and the result of each pass that changed the graph."""
     validate(graph)
-    in_place = options.follows_weights and backend.machine.reads_plain_weights
+    machine = backend.machine
+    in_place = options.follows_weights and machine.reads_plain_weights
 
     def prepare(inner: Graph) -> Graph:
         return with_copies(backend.prepare(inner, in_place))
 
     with deep_recursion():
-        graph = optimize(graph, prepare, backend.machine.parallel_rows, on_pass, in_place)
-        builder = _PlanBuilder(backend.machine, in_place)
+        graph = optimize(graph, prepare, machine.parallel_rows, on_pass, in_place, machine.has_costly_launches)
+        builder = _PlanBuilder(machine, in_place)
         known = known_values(graph)
         settled = [node for node in graph.nodes if node.op is Op.CHECK and node.inputs[0] in known]
         outline = builder.outline(replace(graph, nodes=tuple(node for node in graph.nodes if node not in settled)))

@@ -80,10 +80,10 @@ class Roots:
         self._mark_reused(self._costs())
 
     def _is_short(self, node: Node) -> bool:
-        """Short rows still get a kernel if their result returns to them, as in a softmax, which then stays whole."""
+        """Short rows still get a kernel if a result returns to them, as in a softmax, which then stays whole."""
         row = node.inputs[0]
         length = sym.product(row.shape[axis] for axis in node["axes"])
-        if not isinstance(length, int) or length > LONGEST_PRIVATE_LOOP:
+        if not isinstance(length, int) or length > LONGEST_PRIVATE_LOOP or _is_second_pass(node):
             return False
         frontier = [node.output]
         for _ in range(8):
@@ -186,6 +186,16 @@ class Roots:
         if sum(use.distinct for use in uses.values()) > 1.2 * size:
             return len(cost.reads) > 1 or cost.operations > _CHEAP
         return sum(use.points for use in uses.values()) >= 4 * size and (cost.heavy or cost.operations > _EXPENSIVE)
+
+
+def _is_second_pass(node: Node) -> bool:
+    """Whether a reduction's rows are computed from an earlier reduction of the same rows, as a variance's are."""
+    frontier, rows = {x.node for x in node.inputs}, (node.inputs[0].shape, node["axes"])
+    for _ in range(8):
+        frontier = {x.node for y in frontier if y.op is Op.ELEMENTWISE or is_broadcast(y) for x in y.inputs}
+        if any(x.op is Op.REDUCE and (x.inputs[0].shape, x["axes"]) == rows for x in frontier):
+            return True
+    return False
 
 
 def _count(value: Value) -> int:
