@@ -80,7 +80,7 @@ class Machine(Protocol):
 
     @property
     def has_costly_launches(self) -> bool:
-        """Whether it pays to put a layer's gates in one epilogue, a lone scalar in another kernel, and a small norm in one."""
+        """Whether it pays to make one kernel of a layer's gates or a small norm, and to put a lone scalar in another."""
 
     @property
     def runs_concurrently(self) -> bool:

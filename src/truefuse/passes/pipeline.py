@@ -12,6 +12,7 @@ from truefuse.passes.levels import pack_nibbles
 from truefuse.passes.overflow import check_overflows
 from truefuse.passes.reductions import lower_reductions
 from truefuse.passes.rewrite import inside_out, rewrite, to_fixed_point
+from truefuse.passes.selection import compute_only_selected
 
 Pass = Callable[[Graph], Graph]
 
@@ -33,6 +34,7 @@ def optimize(
         "recognize attention": partial(to_fixed_point, rules=(*attention.RULES, *simplify.RULES)),
         "pack levels": partial(rewrite, rules=[pack_nibbles]),
         "merge siblings": partial(merge_siblings, in_place=in_place),
+        "push slices down": compute_only_selected,
         "lower reductions": partial(lower_reductions, lanes=lanes, save_launches=save_launches),
         "simplify again": partial(to_fixed_point, rules=simplify.RULES),
         "prepare for the target": prepare,
