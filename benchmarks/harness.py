@@ -42,12 +42,20 @@ class Task:
     quantize: str | None = None
     quantized_error: float = 0.0
     dtype: str | None = None
+    jobs: int = 1
 
     @staticmethod
     def of(workload, peer, options, threads, folder):
         scheme = options.quantize if peer in names.QUANTIZED_PEERS else None
         how = options.device, threads, options.tf32, dict(options.setting), folder
-        return Task(workload, peer, *how, scheme, options.quantized_error if scheme else 0.0, options.dtype)
+        error = options.quantized_error if scheme else 0.0
+        return Task(workload, peer, *how, scheme, error, options.dtype, options.jobs)
+
+    @property
+    def building_threads(self):
+        """PyTorch's threads spin, so builds side by side share out the cores. Inductor compiles the count in."""
+        is_inductor = self.peer in ("inductor", "max-autotune", "max-autotune-quick", "torchao")
+        return self.threads if is_inductor else min(self.threads, max(_CORES // self.jobs, 1))
 
 
 class WorkerError(Exception):
@@ -65,7 +73,8 @@ class Process:
             "TORCHINDUCTOR_COMPILE_THREADS": str(min(_CORES, max(4, _CORES // jobs))),
             **os.environ,
             **{name: str(self.folder / name.lower()) for name in caches},
-            **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TRUEFUSE_NUM_THREADS"), str(task.threads)),
+            **dict.fromkeys(("OMP_NUM_THREADS", "TRUEFUSE_NUM_THREADS"), str(task.threads)),
+            "OPENBLAS_NUM_THREADS": str(task.building_threads),
             "TRUEFUSE_GPU_LOCK": str(task.folder / "gpu.lock"),
         }
         self.connection, theirs = multiprocessing.Pipe()

@@ -23,7 +23,7 @@ class Worker:
     def build(self, task):
         self.task, self.runner, self.workload = task, None, None
         gc.collect()
-        torch.set_num_threads(task.threads)
+        torch.set_num_threads(task.building_threads)
         # A peer's graph reads the workload's tensors, and does not keep them alive.
         self.workload = workload = workloads.load(task.workload, task.device)
         workload.dtype = getattr(torch, task.dtype) if task.dtype else workload.dtype
@@ -54,6 +54,7 @@ class Worker:
         return {**facts, "error": error, "allowed_error": allowed, "matches": error <= allowed}
 
     def time(self, seconds, least):
+        torch.set_num_threads(self.task.threads)
         cores = os.sched_getaffinity(0)
         # Cores differ by microseconds in how quickly they launch, so every peer launches from the same one.
         os.sched_setaffinity(0, {max(cores)} if self.task.device == "cuda" else cores)
