@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -50,16 +51,19 @@ class CpuBackend:
         return prepare(graph, self.machine)
 
     def generate(self, tasks: Sequence[Task], options: Options) -> Generated:
-        rendered: dict[Kernel, CFunction] = {}
         sources: dict[CFunction, list[Source]] = {}
         is_toy = all(_is_below(task.kernel, SMALL_WORK) for task in tasks)
         least = SMALL_WORK if is_toy else SMALL_WORK // 16
 
+        @functools.cache
+        def choices(kernel: Kernel) -> list[Candidate[Cpu, CFunction]]:
+            best, *_ = candidates(kernel, self.machine, options, is_small=_is_below(kernel, least))
+            slack = math.inf if options.shares_at_any_cost else _SLACK_TO_SHARE
+            return [best, *(other_packings(best, options, slack) if options.is_packed else ())]
+
+        @functools.cache
         def render(task: Task) -> CFunction:
-            if task.kernel not in rendered:
-                best, *_ = candidates(task.kernel, self.machine, options, is_small=_is_below(task.kernel, least))
-                rendered[task.kernel] = _sharing_weights(best, task, options)
-            return rendered[task.kernel]
+            return _sharing_weights(choices(task.kernel), task, options)
 
         weights: PackedWeights = {}
         for task in (task for task in tasks if isinstance(task.kernel, Contraction)):
@@ -104,13 +108,12 @@ def _target(chosen: isa.Isa) -> Target:
     return Target("cpu", chosen.full_name, chosen.all_features)
 
 
-def _sharing_weights(best: Candidate[Cpu, CFunction], task: Task, options: Options) -> CFunction:
-    """The best code, or code that is about as fast and can read the weights that another engine has packed."""
-    is_packed = options.is_packed
+def _sharing_weights(choices: Sequence[Candidate[Cpu, CFunction]], task: Task, options: Options) -> CFunction:
+    """The best code, or a later choice that can read this task's weights as another engine has packed them."""
+    best, is_packed = choices[0], options.is_packed
     if is_packed is None or not best.rendered.packed:
         return best.rendered
-    slack = math.inf if options.shares_at_any_cost else _SLACK_TO_SHARE
-    for candidate in (best, *other_packings(best, options, slack)):
+    for candidate in choices:
         if all(is_packed(pack(task.buffers[pack.source].flat())) for _, pack in candidate.rendered.packed):
             return candidate.rendered
     return best.rendered
