@@ -81,6 +81,7 @@ CASES = programs.PROGRAMS | dict(
         case(attention, "causal", 16, 1025, 1025, 64),
         case(attention, "causal", 2, 200, 512, 128),
         case(attention, "none", 16, 577, 577, 72),
+        case(attention, "none", 2, 130, 300, 96),
         case(attention, "padding", 4, 1, 2049, 128),
         case(attention, "window", 2, 100, 531, 32, F32),
         *(case(attention, "causal", 1, 270, 411, depth) for depth in (16, 32, 64, 128)),
