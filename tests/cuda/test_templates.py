@@ -165,6 +165,17 @@ def test_the_bounds_of_a_window_are_read_before_the_roles_start():
     assert specialised and all("tl.debug_barrier()\n    gl.warp_specialize" in source for source in specialised)
 
 
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90"])
+def test_wide_heads_take_fewer_keys_at_a_time_and_as_many_queries(arch):
+    with Tracer() as tracer:
+        maker = Maker(tracer)
+        graph = tracer.finish([ops.attention(*(maker.input(DType.F16, 1, 2, 130, 160) for _ in "qkv"))])
+    pick = having("queries=64", "split_kv=1")
+    (code,) = lower(graph, InterpretedBackend(arch, pick), Options()).plan.kernels
+    assert "tl.zeros((64, 256)" in code.source
+    assert_runs_right(graph, maker, InterpretedBackend(arch, pick), InterpretedRuntime)
+
+
 def test_a_halo_is_offered_only_for_rows_that_lie_in_one_piece(monkeypatch):
     monkeypatch.setattr(specialised, "takes_halos", lambda: True)
     with Tracer() as tracer:

@@ -61,6 +61,14 @@ def convolution(m, shape, filters, taps, **geometry):
     return [m.conv(m.conv(m.input(F16, *shape), shape[1], 1), filters, taps, **geometry)]
 
 
+def columns(m, *shape):
+    return [ops.var(ops.widen(m.input(F16, *shape)), 1)]
+
+
+def planes(m, batch, count, side):
+    return [ops.moveaxis(m.input(F16, batch, count, side, side), 1, -1)]
+
+
 def sort(m, rows, length, count):
     return [primitives.argsort(m.given(m.draw(F32, (rows, length)).round(2)), 1, True, count)]
 
@@ -86,6 +94,10 @@ CASES = programs.PROGRAMS | dict(
         case(attention, "window", 2, 100, 531, 32, F32),
         *(case(attention, "causal", 1, 270, 411, depth) for depth in (16, 32, 64, 128)),
         case(attention, "padding", 2, 100, 411, 128, width=32),
+        case(attention, "none", 2, 200, 256, 160),
+        case(attention, "causal", 9, 300, 300, 256),
+        case(columns, 3, 1000, 720),
+        case(planes, 15, 3, 224),
         case(attention, "none", 1, 100, 411, 16, width=64),
         case(sort, 40, 4000, None),
         case(sort, 300, 1000, 50),

@@ -70,16 +70,21 @@ class FlashAttention(Template[Attention, Gpu, Rendered]):
     def candidates(cls, kernel: Attention, gpu: Gpu, options: Options) -> list[Self]:
         kernel = _heads_as_queries(kernel)
         most_queries, most_keys = (max(power_of_two(sym.hint(var.extent)), 16) for var in (kernel.query, kernel.key))
-        row_bytes = (padded(kernel.depth) + padded(kernel.width)) * kernel.dtype.itemsize
-        found = dict.fromkeys(
+        found = (
             cls(min(x.queries, most_queries), min(x.keys, most_keys), x.warps, x.stages, options.tf32)
             for x in _shapes(kernel, gpu, options.tf32)
         )
-        fitting = [x for x in found if (x.keys * x.stages + x.queries) * row_bytes <= gpu.shared_bytes]
+        fitting = list(dict.fromkeys(filter(None, (x._fitted(kernel, gpu) for x in found))))
         split = [replace(x, split_kv=count) for x in fitting[:4] if (count := x._best_split(kernel, gpu)) > 1]
         is_starved = _tile_count(kernel, 64) < gpu.processors / 2
         first = [*split[:3], *fitting[:2]] if is_starved else [*fitting[:3], *split[:2]]
         return [*first, *fitting, *split, cls(16, 16, warps=4, stages=1, tf32=options.tf32)]
+
+    def _fitted(self, kernel: Attention, gpu: Gpu) -> Self | None:
+        """With as many of its keys as shared memory has room for, which with wide heads is not all."""
+        depth, width = (padded(var) * kernel.dtype.itemsize for var in (kernel.depth, kernel.width))
+        room = (gpu.shared_bytes - self.queries * depth) // (self.stages * (depth + width))
+        return replace(self, keys=min(self.keys, power_of_two(room + 1) // 2)) if room >= 16 else None
 
     def _best_split(self, kernel: Attention, gpu: Gpu) -> int:
         """The `split_kv` that spreads the keys most evenly over the card."""

@@ -61,6 +61,9 @@ class Pointwise(Template[Loops, Gpu, Rendered]):
         if transposed is None and _skips_along(kernel, last):
             # A thread's vector of results would spread each of its warp's loads over many cache lines.
             yield cls(rows=256, warps=8)
+        if transposed is not None and sym.hint(last.extent) < vector and points >= _WORTH_TIMING:
+            # A few planes are interleaved. A tile across them would store runs of only so many elements.
+            yield cls(rows=128 * vector, warps=4)
         for scale, block in itertools.product(_scales(is_light, points), blocks):
             blocked, copies = dict(block), math.prod(count for _, count in block)
             lanes, most = points / copies, min(vector, _most_per_thread(operations * copies, block))

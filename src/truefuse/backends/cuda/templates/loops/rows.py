@@ -50,6 +50,9 @@ class RowReduction(Template[Loops, Gpu, Rendered]):
         is_held = longest <= min(_LONGEST_HELD_ROW, 4 * sym.hint(length))
         columns = power_of_two(longest if is_held else min(max(sym.hint(length), 32), 2048))
         if _runs_down_columns(kernel):
+            if is_held and 256 < columns <= 1024 and rows >= 16 * gpu.processors:
+                # So many blocks run at once that a second pass would not find their rows in the cache.
+                yield from (cls._tiled(height, columns, per_thread=64) for height in (16, 32))
             for height, tile in ((16, 4096), (32, 4096), (64, 8192), (8, 4096), (64, 2048), (16, 8192)):
                 height = min(height, power_of_two(rows))
                 yield cls._tiled(height, min(columns, tile // height), per_thread=16)
