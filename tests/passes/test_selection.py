@@ -95,3 +95,33 @@ def test_an_engine_agrees_with_eager_at_every_length(device):
     for length in (1, 2, 9, 300):
         x = torch.randn(2, length, 32, device=device)
         np.testing.assert_allclose(fast(x).cpu(), model(x).detach().cpu(), rtol=1e-4, atol=1e-5)
+
+
+def random_step(m, x):
+    pick, axis = m.random.integers, int(m.random.integers(x.ndim))
+    steps = [
+        lambda: ops.linear(x, m.weight(F32, int(pick(1, 5)), x.shape[-1])),
+        lambda: ops.matmul(x, m.input(F32, *x.shape[:-2], x.shape[-1], 4)),
+        lambda: ops.transpose(x, m.random.permutation(x.ndim).tolist()),
+        lambda: ops.reshape(x, m.random.permutation(x.shape).tolist()),
+        lambda: ops.narrow(x, axis, int(pick(x.shape[axis])), 1),
+        lambda: ops.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1),
+        lambda: ops.concat([x, ops.tanh(x)], axis),
+        lambda: ops.softmax(x, axis) + x,
+        lambda: x + ops.narrow(x, axis, 0, 1),
+        lambda: ops.attention(x, *[m.input(F32, *x.shape[:-2], 3, x.shape[-1])] * 2, causal=True),
+    ]
+    return steps[pick(len(steps))]()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_chains_keep_their_values(seed):
+    def build(m):
+        m.random = np.random.default_rng(seed)
+        x = ops.linear(m.input(F32, 2, 3, 4, 5), m.weight(F32, 4, 5))
+        for _ in range(5):
+            x = random_step(m, x)
+        axis = int(m.random.integers(x.ndim))
+        return [ops.select(x, axis, int(m.random.integers(x.shape[axis])))]
+
+    assert optimized(build, Op.MATMUL)

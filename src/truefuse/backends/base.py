@@ -80,7 +80,7 @@ class Machine(Protocol):
 
     @property
     def has_costly_launches(self) -> bool:
-        """Whether it pays to make one kernel of a layer's gates or a small norm, and to put a lone scalar in another."""
+        """Whether it pays to make one kernel of a layer's gates or a small norm, and to add a scalar to another."""
 
     @property
     def runs_concurrently(self) -> bool:
