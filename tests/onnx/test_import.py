@@ -11,6 +11,7 @@ from tests.support.onnx_models import assert_imports_right, interpreted, normal,
 from truefuse.frontends.onnx import import_model
 from truefuse.ir import Op
 from truefuse.passes.pipeline import optimize
+from truefuse.passes.reductions import Splitting
 
 
 def primitives(model):
@@ -307,6 +308,6 @@ def test_a_stored_causal_mask_is_recognised(boolean, offset):
     }}"""
     zero, hidden = np.float32(0), np.float32(-np.inf)
     model = parse(text, mask=seen if boolean else np.where(seen, zero, hidden), zero=zero, hidden=hidden)
-    graph = optimize(import_model(truefuse.onnx.load(model)).graph, lambda graph: graph, 1)
+    graph = optimize(import_model(truefuse.onnx.load(model)).graph, lambda graph: graph, Splitting())
     assert [node["causal"] for node in graph.nodes if node.op is Op.ATTENTION] == [offset == 0]
     assert_imports_right(model, {"q": normal(2, 24, 8), "k": normal(2, 8, 24), "v": normal(2, 24, 8, seed=1)})

@@ -13,6 +13,7 @@ from truefuse.ir import DType, Op, Tracer, interpret, primitives, sym
 from truefuse.ir.serialize import decode_graph, encode_graph
 from truefuse.passes.attention import expand_attention
 from truefuse.passes.pipeline import optimize
+from truefuse.passes.reductions import Splitting
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -22,7 +23,7 @@ def optimized(build, op, lanes=1):
     with Tracer() as tracer:
         outputs = build(maker := Maker(tracer))
     graph = tracer.finish(outputs)
-    result = optimize(graph, lambda graph: graph, lanes)
+    result = optimize(graph, lambda graph: graph, Splitting(lanes, lanes))
     for got, want in zip(*(interpret(each, maker.inputs, maker.parameters) for each in (result, graph)), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
     return [node for node in result.nodes if node.op is op]
@@ -170,7 +171,7 @@ def test_attention_in_two_dtypes_is_recognised_if_nothing_is_lost(dtypes, widene
         q, k, v = (ops.cast(x, F32) if name in widened else x for name, x in zip("qkv", (q, k, v)))
         weights = ops.softmax(ops.cast(ops.matmul(q * 0.5, ops.swapaxes(k, -1, -2)), F32))
         graph = tracer.finish([ops.matmul(ops.cast(weights, v.dtype), v)])
-    result = optimize(graph, lambda graph: graph, 1)
+    result = optimize(graph, lambda graph: graph, Splitting())
     assert [node.output.dtype for node in result.nodes if node.op is Op.ATTENTION] == found
     np.testing.assert_allclose(*(interpret(each, m.inputs)[0] for each in (result, graph)), atol=4e-3)
 
@@ -195,3 +196,11 @@ def test_a_view_of_a_number_is_a_number():
         return [m.input(F32, 4, 3) * (ops.select(halves, 1, 0) + ops.select(halves, 1, 1))]
 
     assert len(optimized(build, Op.ELEMENTWISE)) == 1
+
+
+@pytest.mark.parametrize(("rows", "stages"), [(3, 2), (4, 1)])
+def test_long_contiguous_rows_are_split_only_if_too_few_for_the_threads(rows, stages):
+    with Tracer() as tracer:
+        graph = tracer.finish([ops.sum(tracer.input("x", F32, (rows, 20000)), 1)])
+    result = optimize(graph, lambda graph: graph, Splitting(rows=128, contiguous_rows=4))
+    assert sum(node.op is Op.REDUCE for node in result.nodes) == stages

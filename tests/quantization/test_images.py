@@ -84,7 +84,7 @@ def graph_of(fast):
 
 def gpu_tasks(fast):
     backend = CudaBackend("sm_90")
-    return schedule(optimize(graph_of(fast), backend.prepare, backend.machine.parallel_rows), [])
+    return schedule(optimize(graph_of(fast), backend.prepare, backend.machine.splitting), [])
 
 
 @pytest.mark.parametrize(("nested", "dtype"), [(False, torch.float16), (True, torch.float32)])

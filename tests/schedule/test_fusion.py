@@ -7,6 +7,7 @@ from truefuse import ops
 from truefuse.engine.format.plan import Space
 from truefuse.ir import Tracer, sym
 from truefuse.passes.pipeline import optimize
+from truefuse.passes.reductions import Splitting
 from truefuse.schedule.kernel import Attention, Contraction, Loops
 from truefuse.schedule.scheduler import schedule
 
@@ -14,7 +15,7 @@ from truefuse.schedule.scheduler import schedule
 def tasks(build):
     with Tracer() as tracer:
         outputs = build(Maker(tracer))
-    return schedule(optimize(tracer.finish(outputs), lambda graph: graph, lanes=1), [])
+    return schedule(optimize(tracer.finish(outputs), lambda graph: graph, Splitting()), [])
 
 
 def kinds(build):

@@ -11,6 +11,7 @@ import numpy as np
 
 from truefuse.engine.format.plan import KernelCode, Target
 from truefuse.ir import Graph, Value
+from truefuse.passes.reductions import Splitting
 from truefuse.schedule.task import Buffer, Task
 from truefuse.weights import Home
 
@@ -75,12 +76,12 @@ class Machine(Protocol):
     """The facts about a device that the passes and the scheduler go by. A back end's target has more."""
 
     @property
-    def parallel_rows(self) -> int:
-        """How many rows a reduction needs to keep the machine busy. Ones with fewer and longer rows are split."""
+    def splitting(self) -> Splitting:
+        """How many rows a reduction needs to keep the machine busy."""
 
     @property
     def has_costly_launches(self) -> bool:
-        """Whether it pays to make one kernel of a layer's gates or a small norm, and to add a scalar to another."""
+        """Whether it pays to put a layer's gates in one epilogue, and a lone scalar in some other kernel."""
 
     @property
     def runs_concurrently(self) -> bool:

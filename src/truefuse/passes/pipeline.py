@@ -10,7 +10,7 @@ from truefuse.passes import attention, simplify
 from truefuse.passes.horizontal_fusion import merge_siblings
 from truefuse.passes.levels import pack_nibbles
 from truefuse.passes.overflow import check_overflows
-from truefuse.passes.reductions import lower_reductions
+from truefuse.passes.reductions import Splitting, lower_reductions
 from truefuse.passes.rewrite import inside_out, rewrite, to_fixed_point
 from truefuse.passes.selection import compute_only_selected
 
@@ -20,12 +20,11 @@ Pass = Callable[[Graph], Graph]
 def optimize(
     graph: Graph,
     prepare: Pass,
-    lanes: int,
+    splitting: Splitting,
     on_pass: Callable[[str, Graph], None] | None = None,
     in_place: bool = False,
-    save_launches: bool = False,
 ) -> Graph:
-    """`prepare`, `lanes` and `save_launches` are the back end's. `on_pass` hears of each pass that changed the graph.
+    """`prepare` and `splitting` are the back end's. `on_pass` hears of each pass that changed the graph.
 
     With `in_place`, large weights are left as the model has them.
     """
@@ -35,7 +34,7 @@ def optimize(
         "pack levels": partial(rewrite, rules=[pack_nibbles]),
         "merge siblings": partial(merge_siblings, in_place=in_place),
         "push slices down": compute_only_selected,
-        "lower reductions": partial(lower_reductions, lanes=lanes, save_launches=save_launches),
+        "lower reductions": partial(lower_reductions, splitting=splitting),
         "simplify again": partial(to_fixed_point, rules=simplify.RULES),
         "prepare for the target": prepare,
     }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from truefuse import ops
 from truefuse.ir import Graph, Node, Op, Value, primitives, scalar, sym
 from truefuse.passes.rewrite import Facts, Rule, rewrite, rule
@@ -15,19 +17,23 @@ _NARROW_GROUP = 8
 """In a group of fewer channels, the first stage keeps each apart, so that it reads whole vectors."""
 
 
-def lower_reductions(graph: Graph, lanes: int, save_launches: bool = False) -> Graph:
-    """To `save_launches`, the norm of small groups stays whole: it is then one kernel in place of three."""
+class Splitting(NamedTuple):
+    """Reductions with fewer long `rows` than this are split, or fewer `contiguous_rows` if they lie in one piece.
 
+    To `save_launches`, the norm of small groups stays whole: it is then one kernel in place of three.
+    """
+
+    rows: int = 1
+    contiguous_rows: int = 1
+    save_launches: bool = False
+
+
+def lower_reductions(graph: Graph, splitting: Splitting) -> Graph:
     def lowered(node: Node, facts: Facts) -> Value | None:
         (x,), axes = node.inputs, node["axes"]
         rows, length = sym.hint(node.output.size), sym.hint(sym.product(x.shape[axis] for axis in axes))
-        if (
-            length >= _SHORTEST_SPLIT
-            and 0 < rows < lanes * _rows_for_each_lane(node, length)
-            and not facts.is_constant(x)
-            and not (save_launches and length <= _LONGEST_WHOLE_GROUP and _channels_of_group(node) >= _NARROW_GROUP)
-        ):
-            chunks = min(16 * lanes // rows, length // _SHORTEST_CHUNK, _SHORTEST_SPLIT - 1)
+        if length >= _SHORTEST_SPLIT and 0 < rows < _enough_rows(node, length, splitting) and not facts.is_constant(x):
+            chunks = min(16 * splitting.rows // rows, length // _SHORTEST_CHUNK, _SHORTEST_SPLIT - 1)
             return _in_two_stages(node, chunks, _lies_channels_last(x))
         if node["combine"] != "spread":
             return None
@@ -47,12 +53,14 @@ def widen_scattered_sums(node: Node, facts: Facts) -> Value | None:
     return ops.cast(primitives.scatter(ops.widen(x), indices, ops.widen(updates), node["combine"]), x.dtype)
 
 
-def _rows_for_each_lane(node: Node, length: int) -> int:
+def _enough_rows(node: Node, length: int, splitting: Splitting) -> int:
     """One worker gets through a contiguous row quickly. Rows whose elements lie apart are taken several at once."""
     (x,) = node.inputs
     if node["axes"] == (x.ndim - 1,) and not _lies_channels_last(x):
-        return int(length > _LONGEST_WHOLE_ROW)
-    return 4 if length > _LONGEST_WHOLE_ROW // 2 else 1
+        return splitting.contiguous_rows if length > _LONGEST_WHOLE_ROW else 0
+    if splitting.save_launches and length <= _LONGEST_WHOLE_GROUP and _channels_of_group(node) >= _NARROW_GROUP:
+        return 0
+    return splitting.rows * (4 if length > _LONGEST_WHOLE_ROW // 2 else 1)
 
 
 def _channels_of_group(node: Node) -> int:

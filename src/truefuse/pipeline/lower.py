@@ -50,7 +50,7 @@ def lower(
         return with_copies(backend.prepare(inner, in_place))
 
     with deep_recursion():
-        graph = optimize(graph, prepare, machine.parallel_rows, on_pass, in_place, machine.has_costly_launches)
+        graph = optimize(graph, prepare, machine.splitting, on_pass, in_place)
         builder = _PlanBuilder(machine, in_place)
         known = known_values(graph)
         settled = [node for node in graph.nodes if node.op is Op.CHECK and node.inputs[0] in known]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from truefuse.engine.cpu.cores import cache_sizes, usable_cores
 from truefuse.engine.cpu.isa import Isa, is_amd, native
+from truefuse.passes.reductions import Splitting
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,6 @@ class Cpu:
     prefetch_level: int = 2
     """The cache into which loops prefetch. Zen 5 loses a third of its last-level cache's rate with the second."""
 
-    parallel_rows = 128
     has_costly_launches = False
     runs_concurrently = False
     reads_plain_weights = False
@@ -42,6 +42,11 @@ class Cpu:
         cpu, sizes = Cpu(native(), usable_cores(), prefetch_level=1 if is_amd() else 2), cache_sizes()
         own = sizes.get(2, cpu.uncached_bytes)
         return replace(cpu, l1_bytes=sizes.get(1, cpu.l1_bytes), l2_bytes=own // 2, uncached_bytes=own)
+
+    @property
+    def splitting(self) -> Splitting:
+        """A thread that keeps a whole row finds it in its cache on each later pass."""
+        return Splitting(rows=128, contiguous_rows=min(2 * self.threads, 128))
 
     @property
     def lanes(self) -> int:

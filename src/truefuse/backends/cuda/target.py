@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from truefuse.engine.execution.limits import Limits
 from truefuse.errors import UnsupportedError
+from truefuse.passes.reductions import Splitting
 
 VECTOR_BYTES = 16
 """The widest load or store of one thread, on every card."""
@@ -120,7 +121,7 @@ class Gpu:
     datasheet: Datasheet | None = None
     """What the rates were derived from, unless they were fitted."""
 
-    parallel_rows = 512
+    splitting = Splitting(rows=512, contiguous_rows=512, save_launches=True)
     has_costly_launches = True
     runs_concurrently = True
     reads_plain_weights = True
