@@ -65,12 +65,12 @@ class WorkerError(Exception):
 class Process:
     """A worker, with a process group and caches of its own."""
 
-    def __init__(self, task, jobs):
+    def __init__(self, task):
         self.peer, self.folder = task.peer, task.folder / f"{task.workload}.{task.peer}"
         self.folder.mkdir(exist_ok=True)
         caches = ("TRUEFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
         environment = {
-            "TORCHINDUCTOR_COMPILE_THREADS": str(min(_CORES, max(4, _CORES // jobs))),
+            "TORCHINDUCTOR_COMPILE_THREADS": str(min(_CORES, max(4, _CORES // task.jobs))),
             **os.environ,
             **{name: str(self.folder / name.lower()) for name in caches},
             **dict.fromkeys(("OMP_NUM_THREADS", "TRUEFUSE_NUM_THREADS"), str(task.threads)),
@@ -156,7 +156,7 @@ class Session:
             process = next((idle for idle in self.idle if idle.peer == task.peer), None)
             if process:
                 self.idle.remove(process)
-            process = process or Process(task, self.options.jobs)
+            process = process or Process(task)
             self.building[process] = task
             with contextlib.suppress(BrokenPipeError):
                 process.connection.send(("build", task))

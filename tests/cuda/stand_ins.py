@@ -36,9 +36,7 @@ def patch_tensor(kind, scope, original=interpreter._patch_lang_tensor):
 
 def reduce(self, operands, original=interpreter.ReduceOps.apply_impl):
     """The interpreter would call the kernels' own combiners once for each element."""
-    quick = {"nan_max": np.max, "nan_min": np.min, "_xor_combine": np.bitwise_xor.reduce}.get(
-        self.combine_fn.fn.__name__
-    )
+    quick = {"nan_max": np.max, "nan_min": np.min}.get(self.combine_fn.fn.__name__)
     return self.min_max(operands[0], quick) if quick else original(self, operands)
 
 

@@ -58,8 +58,10 @@ class CpuBackend:
         @functools.cache
         def choices(kernel: Kernel) -> list[Candidate[Cpu, CFunction]]:
             best, *_ = candidates(kernel, self.machine, options, is_small=_is_below(kernel, least))
+            if options.is_packed is None or not best.rendered.packed:
+                return [best]
             slack = math.inf if options.shares_at_any_cost else _SLACK_TO_SHARE
-            return [best, *(other_packings(best, options, slack) if options.is_packed else ())]
+            return [best, *other_packings(best, options, slack)]
 
         @functools.cache
         def render(task: Task) -> CFunction:
@@ -111,7 +113,7 @@ def _target(chosen: isa.Isa) -> Target:
 def _sharing_weights(choices: Sequence[Candidate[Cpu, CFunction]], task: Task, options: Options) -> CFunction:
     """The best code, or a later choice that can read this task's weights as another engine has packed them."""
     best, is_packed = choices[0], options.is_packed
-    if is_packed is None or not best.rendered.packed:
+    if is_packed is None:
         return best.rendered
     for candidate in choices:
         if all(is_packed(pack(task.buffers[pack.source].flat())) for _, pack in candidate.rendered.packed):

@@ -121,8 +121,8 @@ class Gpu:
     datasheet: Datasheet | None = None
     """What the rates were derived from, unless they were fitted."""
 
-    splitting = Splitting(rows=512, contiguous_rows=512, save_launches=True)
     has_costly_launches = True
+    splitting = Splitting(rows=512, contiguous_rows=512, save_launches=has_costly_launches)
     runs_concurrently = True
     reads_plain_weights = True
 

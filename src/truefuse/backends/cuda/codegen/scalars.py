@@ -201,9 +201,9 @@ def _is_inexact(division: Apply) -> bool:
 
 def _is_shifted_exponential(node: Apply) -> bool:
     """As in a softmax. Triton's quick `exp` rounds its argument again, and so errs as much as the subtraction did."""
-    difference = node.args[0]
+    difference = _under(node, "exp")
     is_shifted = isinstance(difference, Apply) and difference.fn == "sub" and not isinstance(difference.args[1], Const)
-    return node.fn == "exp" and node.dtype is DType.F32 and is_shifted
+    return is_shifted and node.dtype is DType.F32
 
 
 def dot_precision(dtype: DType, tf32: bool) -> str:
